@@ -1,0 +1,47 @@
+"""All of a model but its weights."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ckptstore.tensors import Arrays, Tensors
+
+_HEAD = "blueprint.json"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What it takes to rebuild, export and score a model. Data only: never code or pickles."""
+
+    framework: str = "numpy"
+    """One of numpy, keras, torch, lightning and transformers."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Architecture and vocabularies, by their paths in the framework's own saved model."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values. These are shared between frameworks, and each is optional:
+
+    version    the framework's
+    outputs    for each output in order: {name, loss, from_logits, weight}. `loss` is Keras's
+               snake_case name for it, such as sparse_categorical_crossentropy, or None
+    penalised  true if the recorded loss is more than the outputs' plain losses (regularisers,
+               label smoothing, a custom step), so that predictions alone cannot reproduce it
+    quantized  the names of tensors that cannot be averaged
+    labels     tensor name -> the framework's readable name for it
+    """
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """The blueprint as byte arrays, which is how the archive keeps it."""
+        head = json.dumps({"framework": self.framework, "facts": self.facts}).encode()
+        files = {_HEAD: head} | {f"files/{name}": data for name, data in self.files.items()}
+        return Arrays({name: np.frombuffer(data, np.uint8) for name, data in files.items()}, {})
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> "Blueprint":
+        files = {name: array.tobytes() for name, array in tensors.load().items()}
+        head = json.loads(files.pop(_HEAD))
+        return cls(files={n.removeprefix("files/"): data for n, data in files.items()}, **head)

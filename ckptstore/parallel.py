@@ -1,0 +1,55 @@
+"""One way to do work concurrently: in order, with a bounded amount outstanding."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import chain, islice
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+# Memory bandwidth runs out at about four threads, and each one holds its own buffers.
+THREADS = min(_CORES or 1, 4)
+
+
+def ordered_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int = THREADS,
+    executor: Executor | None = None,
+) -> Iterator[Result]:
+    """Yield `function(item)` in order, with at most `workers + 1` results outstanding."""
+    items = iter(items)
+    first = list(islice(items, 2))
+    inline = executor is None and (workers == 1 or len(first) < 2)
+    items = chain(iter(first), items)
+    del first
+    if inline:
+        yield from map(function, items)
+        return
+    pending: deque[Future[Result]] = deque()
+    with ExitStack() as stack:
+        pool = executor or stack.enter_context(ThreadPoolExecutor(workers, "ckptstore"))
+        stack.callback(lambda: [future.cancel() for future in pending])
+        for item in items:
+            try:
+                pending.append(pool.submit(function, item))
+            except RuntimeError:
+                if executor:
+                    raise
+                # Thread pools refuse work once the main thread has ended; writers drain then.
+                pending.append(Future())
+                pending[-1].set_result(function(item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def for_each(function: Callable[[Item], object], items: Iterable[Item], workers: int) -> None:
+    """Call `function` on every item, concurrently."""
+    deque(ordered_map(function, items, workers), maxlen=0)

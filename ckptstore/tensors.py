@@ -1,0 +1,313 @@
+"""The one lazy view of named tensors.
+
+A dict, a file, a stored checkpoint and an average all offer it, so recording, importing,
+exporting, copying and averaging are one block-by-block copy.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ckptstore.dtypes import storable
+from ckptstore.errors import CkptError, some
+from ckptstore.notices import progress
+from ckptstore.parallel import THREADS, for_each, ordered_map
+
+BLOCK_BYTES = 4 << 20
+
+
+class Spec(NamedTuple):
+    """What a tensor is, without its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Slice(NamedTuple):
+    """Elements `start:stop` of a tensor, flattened in C order."""
+
+    name: str
+    start: int
+    stop: int
+
+
+Block = Sequence[Slice]
+"""Slices of tensors of one dtype, read end to end into one flat array."""
+
+
+class UnknownTensorError(CkptError, KeyError):
+    """No tensor has that name."""
+
+    __str__ = CkptError.__str__
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """A lazy mapping of NumPy arrays. A subclass sets `specs` and writes `read_into`."""
+
+    specs: Mapping[str, Spec]
+    """Every distinct tensor, in the model's order."""
+    aliases: Mapping[str, str] = MappingProxyType({})
+    """Further names of tied tensors, each mapped to its name in `specs`."""
+    remote = False
+    """Whether reads wait on a network, so that it pays to issue many at once."""
+
+    @abstractmethod
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        """Fill the flat array `out`. Several threads may call this at once."""
+
+    def read(self, block: Block) -> np.ndarray:
+        """A block's values. They may be shared with the source, so do not write to them."""
+        out = np.empty(length(block), self.specs[block[0].name].dtype)
+        self.read_into(block, out)
+        return out
+
+    def blocks(self, names: Iterable[str] | None = None) -> Iterator[tuple[Block, np.ndarray]]:
+        """Stream the tensors, or those named, in the order of `plan` and in bounded memory."""
+        blocks = plan(self.specs if names is None else {n: self.specs[n] for n in names})
+        with progress("weights", len(blocks)) as advance:
+            for block, values in zip(blocks, self._read_all(blocks), strict=True):
+                yield block, values
+                advance(1)
+
+    def pieces(self, names: Iterable[str] | None = None) -> Iterator[tuple[Slice, np.ndarray]]:
+        """Like `blocks`, a slice at a time. A tensor's slices are consecutive and in order."""
+        for block, values in self.blocks(names):
+            yield from split(block, values)
+
+    def digest(self, name: str) -> str:
+        """A hash of one tensor's bytes: equal digests and specs mean equal values."""
+        hasher = xxhash.xxh3_128()
+        for block in plan({name: self.specs[name]}):
+            hasher.update(as_bytes(self.read(block)))
+        return hasher.hexdigest()
+
+    def fingerprint(self) -> str:
+        """A hash of every name, spec and value."""
+        return fingerprint(self.specs, self.digest)
+
+    def load(self) -> "Buffered":
+        """Read everything into memory."""
+        return Buffered(self.specs, self.aliases).fill(self)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+    @property
+    def _threads(self) -> int:
+        return 4 if self.remote else THREADS
+
+    def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
+        return ordered_map(self.read, blocks, self._threads)
+
+    def _read_all_into(self, jobs: Sequence[tuple[Block, np.ndarray]]) -> None:
+        for_each(lambda job: self.read_into(*job), jobs, self._threads)
+
+    def _resolve(self, name: str) -> str:
+        if name not in self:
+            raise UnknownTensorError(f"there is no tensor {name!r}. There are: {some(self)}.")
+        return self.aliases.get(name, name)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        name = self._resolve(name)
+        return Buffered({name: self.specs[name]}).fill(self)[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.specs or name in self.aliases
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self.specs, self.aliases)
+
+    def __len__(self) -> int:
+        return len(self.specs) + len(self.aliases)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors, {self.nbytes:,} bytes>"
+
+
+class Arrays(Tensors):
+    """A view of arrays that are in memory already. It copies nothing."""
+
+    def __init__(self, arrays: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> None:
+        """Without `aliases`, names that share one array's memory are taken as tied."""
+        self._arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        if strange := [name for name in self._arrays if not isinstance(name, str)]:
+            raise CkptError(f"tensor names must be text, and {strange[0]!r} is not.")
+        self.aliases = _ties(self._arrays) if aliases is None else aliases
+        self.specs = {
+            name: Spec(array.shape, storable(name, array.dtype))
+            for name, array in self._arrays.items()
+            if name not in self.aliases
+        }
+
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        for (name, start, stop), target in split(block, out):
+            array = self._arrays[name]
+            if array.flags.c_contiguous or array.ndim == 1:
+                target[:] = array.reshape(-1)[start:stop]
+            elif stop > start:
+                # Flatten only the rows in question: flattening a strided array copies it.
+                row = array.size // len(array)
+                rows = array[start // row : -(-stop // row)]
+                target[:] = rows.reshape(-1)[start % row :][: stop - start]
+
+
+class Buffered(Tensors):
+    """Tensors that own their memory: one flat buffer for each dtype, which can be refilled."""
+
+    def __init__(self, specs: Mapping[str, Spec], aliases: Mapping[str, str] | None = None) -> None:
+        self.specs, self.aliases = specs, aliases or {}
+        self._offsets: dict[str, int] = {}
+        sizes: dict[np.dtype, int] = {}
+        for name, spec in specs.items():
+            self._offsets[name] = sizes.get(spec.dtype, 0)
+            sizes[spec.dtype] = self._offsets[name] + spec.size
+        self._buffers = {dtype: np.empty(size, dtype) for dtype, size in sizes.items()}
+        self._jobs = [(block, self._stretch(block)) for block in plan(specs)]
+
+    def fill(self, source: Tensors) -> "Buffered":
+        source._read_all_into(self._jobs)
+        return self
+
+    def read(self, block: Block) -> np.ndarray:
+        if len(stretches(block, self._offsets)) == 1:
+            return self._stretch(block)
+        return super().read(block)
+
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        buffer = self._buffers[out.dtype]
+        for source, target, count in stretches(block, self._offsets):
+            out[target : target + count] = buffer[source : source + count]
+
+    def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
+        return map(self.read, blocks)
+
+    def _stretch(self, block: Block) -> np.ndarray:
+        name, start, _ = block[0]
+        start += self._offsets[name]
+        return self._buffers[self.specs[name].dtype][start : start + length(block)]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        name = self._resolve(name)
+        spec = self.specs[name]
+        return self._stretch([Slice(name, 0, spec.size)]).reshape(spec.shape)
+
+
+class Overlay(Tensors):
+    """`base`, with the tensors that `top` also has taken from `top`."""
+
+    def __init__(self, base: Tensors, top: Tensors) -> None:
+        self.specs, self.aliases, self.remote = base.specs, base.aliases, base.remote
+        self._source = lambda name: top if name in top.specs else base
+
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        for piece, target in split(block, out):
+            self._source(piece.name).read_into([piece], target)
+
+    def digest(self, name: str) -> str:
+        return self._source(name).digest(name)
+
+
+def by_dtype(specs: Mapping[str, Spec]) -> dict[np.dtype, list[str]]:
+    """Names grouped by dtype, widest first: laid end to end, every tensor is then aligned."""
+    groups: dict[np.dtype, list[str]] = {}
+    for name, spec in specs.items():
+        groups.setdefault(spec.dtype, []).append(name)
+    return dict(sorted(groups.items(), key=lambda group: -group[0].itemsize))
+
+
+def plan(specs: Mapping[str, Spec]) -> list[Block]:
+    """Cut tensors into blocks, in the order of `by_dtype`. An empty tensor gets an empty slice."""
+    blocks: list[Block] = []
+    for dtype, names in by_dtype(specs).items():
+        room = 0
+        for name in names:
+            start, size = 0, specs[name].size
+            while True:
+                if room == 0:
+                    block: list[Slice] = []
+                    blocks.append(block)
+                    room = BLOCK_BYTES // dtype.itemsize
+                stop = min(size, start + room)
+                block.append(Slice(name, start, stop))
+                room -= stop - start
+                start = stop
+                if stop == size:
+                    break
+    return blocks
+
+
+def length(block: Block) -> int:
+    return sum(stop - start for _, start, stop in block)
+
+
+def split(block: Block, values: np.ndarray) -> Iterator[tuple[Slice, np.ndarray]]:
+    """Pair each slice of a block with its part of the flat array."""
+    at = 0
+    for piece in block:
+        end = at + piece.stop - piece.start
+        yield piece, values[at:end]
+        at = end
+
+
+def stretches(block: Block, offsets: Mapping[str, int]) -> list[list[int]]:
+    """Where a block lies in a flat source: [source offset, offset in the block, count].
+
+    Neighbours are joined, and slices that `offsets` does not name are passed over.
+    """
+    found: list[list[int]] = []
+    at, follows = 0, None
+    for name, start, stop in block:
+        offset, count = offsets.get(name), stop - start
+        if offset is not None and count:
+            if follows == (offset + start, at):
+                found[-1][2] += count
+            else:
+                found.append([offset + start, at, count])
+            follows = (offset + stop, at + count)
+        at += count
+    return found
+
+
+def as_bytes(values: np.ndarray) -> memoryview:
+    """A flat array's memory. The buffer protocol refuses bfloat16 and float8 as they are."""
+    return values.view(np.uint8).data
+
+
+def hash_text(*parts: object) -> str:
+    """A hash of strings, numbers and containers of them."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def fingerprint(specs: Mapping[str, Spec], digest: Callable[[str], str]) -> str:
+    kinds = {dtype: dtype.name for dtype in {spec.dtype for spec in specs.values()}}
+    return hash_text(
+        [(name, kinds[dtype], shape, digest(name)) for name, (shape, dtype) in sorted(specs.items())]
+    )
+
+
+def _ties(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    first: dict[object, str] = {}
+    owners = {
+        name: first.setdefault((array.ctypes.data, array.shape, array.strides, array.dtype), name)
+        for name, array in arrays.items()
+        if array.size
+    }
+    return {name: owner for name, owner in owners.items() if owner != name}
