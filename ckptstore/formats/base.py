@@ -7,6 +7,9 @@ from typing import Any
 from ckptstore.blueprint import Blueprint
 from ckptstore.tensors import Tensors
 
+RECIPE_KEY = "ckptstore_recipe"
+"""Where a file's own metadata holds the recipe."""
+
 
 @dataclass(frozen=True)
 class SavedModel:

@@ -1,0 +1,160 @@
+"""Writing a file or folder so that a crash leaves the old one or the new one, never a mixture."""
+
+import io
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ckptstore.errors import CkptError, StorageError, some
+
+MANIFEST = ".ckptstore-export.json"
+"""Lists what an export put in a folder: all that a later export may remove."""
+
+_WRITE_BACK_BYTES = 2 << 20
+_TEMPORARY = re.compile(r"\.ckpt-tmp-(\d+)-[0-9a-f]{8}-")
+
+
+@contextmanager
+def replacing(path: str | PathLike[str]) -> Iterator[Path]:
+    """An empty temporary file, with the same ending, that becomes `path` if the block succeeds."""
+    with _beside(path) as (target, temporary):
+        if target.exists() and not target.is_file():
+            kind = "a folder" if target.is_dir() else "not an ordinary file"
+            raise CkptError(f"{str(path)!r} is {kind}. Choose another name for the output.")
+        temporary.touch(exist_ok=False)
+        if target.exists():
+            temporary.chmod(target.stat().st_mode & 0o777 | 0o600)
+        yield temporary
+        _sync(temporary)
+        temporary.replace(target)
+
+
+@contextmanager
+def replacing_folder(path: str | PathLike[str]) -> Iterator[Path]:
+    """The same for a folder. One that holds anything but an earlier export is refused."""
+    with _beside(path) as (target, temporary):
+        _refuse_foreign(target)
+        temporary.mkdir()
+        if target.exists():
+            shutil.copymode(target, temporary)
+        yield temporary
+        (temporary / MANIFEST).write_text(json.dumps(_contents(temporary)))
+        for entry in [*temporary.rglob("*"), temporary]:
+            _sync(entry)
+        _refuse_foreign(target)
+        if not target.exists():
+            temporary.rename(target)
+            return
+        # No portable call swaps two folders. After a kill in between, the old one is found here.
+        old = target.with_name(f"{target.name}.old-{os.urandom(4).hex()}")
+        target.rename(old)
+        try:
+            temporary.rename(target)
+        except BaseException:
+            old.rename(target)
+            raise
+        _sync(target.parent)
+        shutil.rmtree(old)
+
+
+def open_output(path: Path) -> io.BufferedWriter:
+    """A file that goes to the disk while it is written, so that the final sync is short."""
+    return io.BufferedWriter(_EagerFile(path, "w"), 256 << 10)
+
+
+class _EagerFile(io.FileIO):
+    _started = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        end = self.tell() // _WRITE_BACK_BYTES * _WRITE_BACK_BYTES
+        if sys.platform == "linux" and end > self._started:
+            # Linux answers this advice by starting to write the pages, without waiting.
+            span = end - self._started
+            os.posix_fadvise(self.fileno(), self._started, span, os.POSIX_FADV_DONTNEED)
+            self._started = end
+        return count
+
+
+@contextmanager
+def _beside(path: str | PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(path))  # a link keeps pointing at the result
+    tail = Path(path).name[-40:]
+    temporary = target.parent / f".ckpt-tmp-{os.getpid()}-{os.urandom(4).hex()}-{tail}"
+    try:
+        if not target.parent.is_dir():
+            raise CkptError(
+                f"cannot write {str(path)!r}: there is no folder {str(target.parent)!r}. "
+                "Create it, or choose another."
+            )
+        _sweep(target.parent, tail)
+        yield target, temporary
+        _sync(target.parent)
+    except OSError as error:
+        raise StorageError(
+            f"cannot write {str(path)!r}: {error.strerror or error}. "
+            "Check the folder's permissions and free space, or choose another."
+        ) from error
+    finally:
+        _remove(temporary)
+
+
+def _sweep(folder: Path, tail: str) -> None:
+    """Remove what killed exports to the same destination left."""
+    for name in os.listdir(folder):
+        if (match := _TEMPORARY.match(name)) and name[match.end() :] == tail:
+            import psutil
+
+            if not psutil.pid_exists(int(match[1])):
+                _remove(folder / name)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _refuse_foreign(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise CkptError(f"{str(folder)!r} is a file, and this export is a folder. Rename one.")
+    ours = []
+    with suppress(FileNotFoundError, ValueError):
+        ours = [MANIFEST, *json.loads((folder / MANIFEST).read_bytes())]
+    if foreign := sorted(set(_contents(folder)).difference(ours)):
+        raise CkptError(
+            f"{str(folder)!r} holds files that no export wrote: {some(foreign, 3)}. "
+            "Name a new or empty folder."
+        )
+    if folder == Path.cwd():
+        raise CkptError("an export cannot replace the current folder. Name a new one.")
+
+
+def _contents(folder: Path) -> list[str]:
+    return [entry.relative_to(folder).as_posix() for entry in folder.rglob("*")]
+
+
+def _sync(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        if sys.platform == "darwin":
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

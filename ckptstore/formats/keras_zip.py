@@ -1,0 +1,80 @@
+"""`.keras`: a zip of `config.json`, `metadata.json`, `model.weights.h5` and `assets/`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ckptstore.blueprint import Blueprint
+from ckptstore.errors import CkptError
+from ckptstore.formats import keras_config, keras_weights, zips
+from ckptstore.formats.base import RECIPE_KEY, SavedModel
+from ckptstore.formats.hdf5_reader import open_hdf5
+from ckptstore.formats.reading import open_region
+
+_WEIGHTS = "model.weights.h5"
+
+
+def write(path: Path, saved: SavedModel) -> None:
+    layout = keras_weights.layout(saved)
+    files = saved.blueprint.files
+    if saved.blueprint.framework != "keras":
+        raise CkptError("only a Keras model can be a .keras file. Export to .safetensors or .npz.")
+    if "config.json" not in files:
+        raise CkptError(
+            "a .keras file needs the architecture, and this run has only weights. "
+            "Export to .weights.h5, and load that with model.load_weights."
+        )
+    config = json.loads(files["config.json"])
+    config.pop("compile_config", None)  # Keras would warn that the optimizer's state is missing
+    metadata = json.loads(files.get("metadata.json", b"{}"))
+    if saved.recipe is not None:
+        metadata[RECIPE_KEY] = saved.recipe
+    members = {
+        "metadata.json": json.dumps(metadata, default=str).encode(),
+        "config.json": json.dumps(config).encode(),
+    } | {_inside(name): data for name, data in files.items() if name.startswith("assets/")}
+    with zips.writing(path) as archive:
+        for name, data in members.items():
+            with zips.create(archive, name, len(data)) as member:
+                member.write(data)
+        with zips.create(archive, _WEIGHTS, layout.size) as member:
+            layout.write(member)
+
+
+@contextmanager
+def read(path: Path) -> Iterator[SavedModel]:
+    """A zip, or the folder that `model.save(path, zipped=False)` writes."""
+    with ExitStack() as stack:
+        if path.is_dir():
+            region = stack.enter_context(open_region(path / _WEIGHTS))
+            found = {file.relative_to(path).as_posix(): file for file in path.rglob("*")}
+            files = {n: f.read_bytes() for n, f in found.items() if _wanted(n) and f.is_file()}
+        else:
+            archive = stack.enter_context(zips.reading(path))
+            region = zips.Member(archive, archive.contents.getinfo(_WEIGHTS))
+            names = filter(_wanted, archive.contents.namelist())
+            files = {_inside(name): archive.contents.read(name) for name in names}
+        saved = keras_weights.parse([stack.enter_context(open_hdf5(region))])
+        metadata = json.loads(files.get("metadata.json", b"{}"))
+        # Without the date, the files of one run have one blueprint, which is stored once.
+        version = metadata.get("keras_version")
+        files["metadata.json"] = json.dumps({"keras_version": version}).encode()
+        config = json.loads(files["config.json"])
+        facts = {**saved.blueprint.facts, "version": version, **keras_config.facts(config)}
+        config.pop("compile_config", None)  # it holds the learning rate of the moment
+        files["config.json"] = json.dumps(config).encode()
+        yield replace(saved, blueprint=Blueprint("keras", files, facts))
+
+
+def _wanted(name: str) -> bool:
+    return name in ("config.json", "metadata.json") or (
+        name.startswith("assets/") and not name.endswith("/")
+    )
+
+
+def _inside(name: str) -> str:
+    if ".." in name.replace("\\", "/").split("/"):
+        raise CkptError(f"the asset {name!r} leads out of its model. Save the model again.")
+    return name
