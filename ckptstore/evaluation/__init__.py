@@ -1,0 +1,1 @@
+"""Running models on the user's data, and scoring and combining what they predict."""

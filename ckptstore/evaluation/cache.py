@@ -1,0 +1,128 @@
+"""Predictions, kept in the store and in memory so that nothing is predicted twice."""
+
+import json
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ckptstore.blueprint import Blueprint
+from ckptstore.checkpoint import Checkpoint
+from ckptstore.data import open_data
+from ckptstore.evaluation.identity import function_key
+from ckptstore.evaluation.labelled import Labelled
+from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key
+from ckptstore.evaluation.tasks import Predicted
+from ckptstore.recipes.vote import Model, job_for
+from ckptstore.recipes.weights import Average
+from ckptstore.runtime import Runtime
+from ckptstore.tensors import Arrays, Tensors, hash_text
+
+_MEMORY_BYTES = 1 << 30
+_ABOUT = "about"
+
+
+class PredictionCache:
+    """An entry is a model's own outputs, keyed by its weights, its architecture and the inputs."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._architectures: dict[Checkpoint, str] = {}
+        self._memory: dict[tuple[str, Labelled], Predicted] = {}
+
+    def get(self, model: Model, data: Labelled) -> Predicted:
+        slot = (self.key(model), data)
+        if slot not in self._memory:
+            self.fill([model], [data])
+        return self._memory[slot]
+
+    def fill(self, models: Iterable[Model], datasets: Sequence[Labelled]) -> None:
+        """Predict whatever is missing, loading each set of weights once for all the data sets."""
+        missing: dict[tuple[Labelled, ...], list[Model]] = {}
+        for model in {self.key(model): model for model in models}.values():
+            if lacking := tuple(data for data in datasets if not self._recall(model, data)):
+                missing.setdefault(lacking, []).append(model)
+        for lacking, wanted in missing.items():
+            wanted.sort(key=self._architecture)  # each model is then built once
+            jobs = [job_for(model, self._runtime) for model in wanted]
+            results = self._predictor.each(jobs, [labelled.data for labelled in lacking])
+            for model, result in zip(wanted, results, strict=True):
+                for data, (arrays, blueprint) in zip(lacking, result, strict=True):
+                    outputs = Outputs({n: a[data.data.order] for n, a in arrays.items()}, blueprint)
+                    _host(model).contents.cache(self._entry(model, data), _packed(outputs))
+                    self._remember(model, data, outputs)
+
+    def key(self, model: Model) -> str:
+        """Equal for models that predict the same."""
+        weights: Hashable
+        if isinstance(model, Checkpoint):
+            weights = model.fingerprint
+        elif isinstance(model, Average) and model.checkpoints == list(
+            zip(model.members, model.coefficients, strict=True)
+        ):
+            # The same members in another order are the same model, and a mean of one is that one.
+            parts = sorted((c.fingerprint, share) for c, share in model.checkpoints)
+            several = len({fingerprint for fingerprint, _ in parts}) > 1
+            weights = (*parts, model.latest.fingerprint) if several else parts[0][0]
+        else:
+            weights = model.using(Runtime()).fingerprint
+        recalibration = None if isinstance(model, Checkpoint) else self._recalibration
+        return hash_text(weights, self._architecture(model), recalibration)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        recalibrate = self._runtime.recalibrate
+        opened = None if recalibrate is None else open_data(recalibrate)
+        return Predictor(replace(self._runtime, recalibrate=opened))
+
+    @cached_property
+    def _recalibration(self) -> Hashable:
+        runtime = self._predictor.runtime
+        return runtime.recalibrate and (runtime.recalibrate.digest, runtime.batch_size)
+
+    @cached_property
+    def _factory(self) -> str:
+        return function_key(self._runtime.model)
+
+    def _architecture(self, model: Model) -> str:
+        host = _host(model)
+        if host not in self._architectures:
+            self._architectures[host] = architecture_key(host.blueprint)
+        return self._architectures[host]
+
+    def _entry(self, model: Model, data: Labelled) -> str:
+        return hash_text("outputs", self.key(model), self._factory, data.data.digest)
+
+    def _recall(self, model: Model, data: Labelled) -> bool:
+        if (self.key(model), data) in self._memory:
+            return True
+        stored = _host(model).contents.cached(self._entry(model, data))
+        if stored is not None:
+            self._remember(model, data, _unpacked(stored))
+        return stored is not None
+
+    def _remember(self, model: Model, data: Labelled, outputs: Outputs) -> None:
+        while self._memory and self._bytes_held() > _MEMORY_BYTES:
+            del self._memory[next(iter(self._memory))]
+        self._memory[self.key(model), data] = data.interpret(outputs, self._runtime)
+
+    def _bytes_held(self) -> int:
+        return sum(array.nbytes for entry in self._memory.values() for array in entry.arrays)
+
+
+def _host(model: Model) -> Checkpoint:
+    return model if isinstance(model, Checkpoint) else model.latest
+
+
+def _packed(outputs: Outputs) -> Tensors:
+    arrays, blueprint = outputs
+    about = {"names": list(arrays), "framework": blueprint.framework, "facts": blueprint.facts}
+    numbered = {str(index): array for index, array in enumerate(arrays.values())}
+    return Arrays(numbered | {_ABOUT: np.frombuffer(json.dumps(about).encode(), np.uint8)}, {})
+
+
+def _unpacked(stored: Tensors) -> Outputs:
+    about = json.loads(stored[_ABOUT].tobytes())
+    arrays = {name: stored[str(index)] for index, name in enumerate(about.pop("names"))}
+    return Outputs(arrays, Blueprint(**about))

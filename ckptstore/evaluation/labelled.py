@@ -1,0 +1,52 @@
+"""Data with labels, which are checked against the first outputs that they meet."""
+
+from typing import Any
+
+import numpy as np
+
+from ckptstore.data import open_data
+from ckptstore.errors import CkptError
+from ckptstore.evaluation.predict import Outputs
+from ckptstore.evaluation.scores import Target, Targets, by_output
+from ckptstore.evaluation.tasks import Predicted, find_heads
+from ckptstore.runtime import Runtime
+
+
+class Labelled:
+    """Validation or test data. Labels and predictions alike are in `data.order`."""
+
+    targets: Targets
+    """Set, like the next two, by the first `interpret`."""
+    first: Predicted | None = None
+    penalised = False
+
+    def __init__(self, source: Any) -> None:
+        self.data = open_data(source)
+        truth = self.data.targets()
+        if truth.y is None:
+            raise CkptError(
+                "expected inputs and labels, and found inputs only. "
+                "Give a tuple (x, y), or an .npz that holds x and y."
+            )
+        self.truth = truth.rows(self.data.order)
+
+    def interpret(self, outputs: Outputs, runtime: Runtime) -> Predicted:
+        """A model's own outputs as probabilities or values, refused if the labels do not fit."""
+        names = list(outputs.arrays)
+        if self.first is not None and len(self.first.heads) == len(names):
+            names = [head.name for head in self.first.heads]  # Keras numbers a second model's
+        labels = by_output("labels", self.truth.y, names)
+        heads = find_heads(outputs.blueprint, runtime, outputs.arrays, labels)
+        predicted = Predicted.of(heads, outputs.arrays)
+        for array in predicted.arrays:
+            array.flags.writeable = False  # strategies share them
+        if self.first is None:
+            weights = by_output("sample weights", self.truth.sample_weight, names, shared=True)
+            self.targets = {
+                i: Target.checked(heads[i], predicted.arrays[i].shape, np.asarray(y), weights[i])
+                for i, y in enumerate(labels)
+                if y is not None
+            }
+            self.first, self.penalised = predicted, bool(outputs.blueprint.facts.get("penalised"))
+        predicted.check_like(self.first)
+        return predicted

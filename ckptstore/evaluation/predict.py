@@ -1,0 +1,156 @@
+"""Running one set of weights after another through a model that is built once."""
+
+import json
+import math
+import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ckptstore import models
+from ckptstore.batches import concatenate
+from ckptstore.blueprint import Blueprint
+from ckptstore.checkpoint import Checkpoint
+from ckptstore.data import Data, load_function, open_data
+from ckptstore.engine.running import RunningMean
+from ckptstore.errors import CkptError
+from ckptstore.evaluation.identity import function_key
+from ckptstore.evaluation.tasks import Head, Predicted, find_heads, unwrap
+from ckptstore.notices import progress
+from ckptstore.parallel import ordered_map
+from ckptstore.runtime import Runtime
+from ckptstore.tensors import Arrays, Overlay, Tensors, hash_text
+
+_TASKS = 32  # each carries the data to a worker, so there should not be many more than workers
+_OUTSTANDING = 16
+_worker = threading.local()
+
+
+class Source(Protocol):
+    @property
+    def weights(self) -> Tensors: ...
+    @property
+    def blueprint(self) -> Blueprint: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """One set of weights to run."""
+
+    source: Source
+    mean_of: tuple[Checkpoint, ...] = ()
+    """If the weights are the plain mean of these, an earlier job's sum may be carried on."""
+    recalibrate: bool = False
+
+
+class Outputs(NamedTuple):
+    """A model's own outputs by name, and what its blueprint says of them."""
+
+    arrays: dict[str, np.ndarray]
+    blueprint: Blueprint
+
+
+class Predictor:
+    """Holds one model, and so one member's weights, at a time."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._built: tuple[str, models.Runner] | None = None
+        self._mean = RunningMean()
+
+    def each(self, jobs: Sequence[Job], datasets: Sequence[Data]) -> Iterator[list[Outputs]]:
+        """For each job in order, its outputs on each data set."""
+        if jobs and self.runtime.recalibrate is not None:
+            self.runtime = replace(self.runtime, recalibrate=open_data(self.runtime.recalibrate))
+        if self.runtime.executor is None:
+            results = (self._run(job, datasets) for job in jobs)
+        else:
+            size = math.ceil(len(jobs) / _TASKS) or 1
+            groups = [jobs[start : start + size] for start in range(0, len(jobs), size)]
+            task = partial(_on_worker, replace(self.runtime, executor=None), datasets)
+            done = ordered_map(task, groups, _OUTSTANDING, self.runtime.executor)
+            results = (result for group in done for result in group)
+        with progress("predicting", len(jobs)) as advance:
+            for result in results:
+                advance(1)
+                yield result
+
+    def _run(self, job: Job, datasets: Sequence[Data]) -> list[Outputs]:
+        runner = self._runner(job.source.blueprint)
+        weights = job.source.weights
+        if job.mean_of:
+            weights = self._mean.of(job.mean_of) or weights
+        runner.load(weights)
+        if job.recalibrate:
+            batches = open_data(self.runtime.recalibrate).inputs(self.runtime.batch_size)
+            runner.load(Overlay(weights, Arrays(runner.recalibrate(batches), {})))
+        return [self._outputs(runner, data) for data in datasets]
+
+    def _runner(self, blueprint: Blueprint) -> models.Runner:
+        key = architecture_key(blueprint)
+        if self._built is None or self._built[0] != key:
+            self._built = None  # let go of one model before building the next
+            factory = None if self.runtime.model is None else load_function(self.runtime.model)
+            self._built = key, models.runner(blueprint, factory)
+        return self._built[1]
+
+    def _outputs(self, runner: models.Runner, data: Data) -> Outputs:
+        batches = [runner.predict(x) for x in data.inputs(self.runtime.batch_size)]
+        arrays = {}
+        for name in batches[0]:
+            array = concatenate(f"output {name!r}", [np.atleast_1d(b.pop(name)) for b in batches])
+            if len(array) != len(data):
+                raise CkptError(
+                    f"expected output {name!r} to have a row for each of {len(data)} samples, "
+                    f"and found shape {array.shape}. Give --model a model that returns predictions."
+                )
+            narrow = array.dtype.kind not in "biu" and array.itemsize < 4
+            arrays[name] = array.astype(np.float32) if narrow else array
+        kept = {k: v for k, v in runner.blueprint.facts.items() if k in ("outputs", "penalised")}
+        return Outputs(arrays, Blueprint(runner.blueprint.framework, facts=kept))
+
+
+def predict_weights(weights: Tensors, blueprint: Blueprint, x: Any, runtime: Runtime) -> Any:
+    """One model's own outputs for `x`: an array, or a dict of them if it has several."""
+    job = Job(models.Capture(weights, blueprint))
+    [[outputs]] = Predictor(replace(runtime, executor=None)).each([job], [open_data(x)])
+    return unwrap(outputs.arrays)
+
+
+def predict_each(
+    jobs: Iterable[Job], x: Any, runtime: Runtime, known: Sequence[Head] = ()
+) -> Iterator[Predicted]:
+    """Each job's probabilities, or regression values, for inputs that have no labels."""
+    for [outputs] in Predictor(runtime).each(list(jobs), [open_data(x)]):
+        heads = find_heads(outputs.blueprint, runtime, outputs.arrays, known=known)
+        yield Predicted.of(heads, outputs.arrays)
+
+
+def architecture_key(blueprint: Blueprint) -> str:
+    """Equal for blueprints that build the same model, though they were saved at other times."""
+    files = {name: data for name, data in blueprint.files.items() if name != "metadata.json"}
+    if "config.json" in files:
+        ids: dict[bytes, int] = {}  # Keras writes objects' addresses
+        files["config.json"] = re.sub(
+            rb'"shared_object_id": \d+',
+            lambda match: b"%d" % ids.setdefault(match[0], len(ids)),
+            files["config.json"],
+        )
+    arrays = Arrays({name: np.frombuffer(data, np.uint8) for name, data in files.items()}, {})
+    facts = json.dumps(dict(blueprint.facts), sort_keys=True)
+    return hash_text(blueprint.framework, facts, arrays.fingerprint())
+
+
+def _on_worker(
+    runtime: Runtime, datasets: Sequence[Data], jobs: Sequence[Job]
+) -> list[list[Outputs]]:
+    # A worker's thread keeps its model from one task to the next.
+    key = function_key(runtime.model)
+    if getattr(_worker, "key", None) != key:
+        _worker.key, _worker.predictor = key, Predictor(runtime)
+    _worker.predictor.runtime = runtime
+    return list(_worker.predictor.each(jobs, datasets))
