@@ -1,0 +1,73 @@
+"""Exact BatchNorm statistics: each batch's moments, pooled in float64."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+import keras
+import numpy as np
+
+from ckptstore.models.keras.capturing import view
+from ckptstore.models.keras.layout import Layout, shadowed
+
+
+class _Pool:
+    """Stands in for one layer's `_moments`, adding up what that returns."""
+
+    def __init__(self, layer: keras.layers.BatchNormalization) -> None:
+        self._moments, self._channels = layer._moments, layer.moving_mean.shape[0]
+        self.count = 0.0
+        self._sums = np.zeros((2, self._channels))
+
+    def __call__(self, inputs: Any, mask: Any) -> Any:
+        moments = self._moments(inputs, mask)
+        mean, variance = (view(moment).astype(np.float64).ravel() for moment in moments)
+        count = np.prod(tuple(inputs.shape)) / self._channels if mask is None else view(mask).sum()
+        self.count += float(count)
+        self._sums += count * np.stack([mean, variance + mean**2])
+        return moments
+
+    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
+        mean, square = self._sums / self.count
+        return mean, np.maximum(square - mean**2, 0)
+
+
+def recalibrate(
+    model: keras.Model, first: Any, rest: Iterable[Any], call: Callable[[Any, bool], object]
+) -> dict[str, np.ndarray]:
+    """Means and variances over these batches, by tensor name. The model's own do not change.
+
+    `call(batch, training)` runs the model eagerly.
+    """
+    layout = Layout.of(model)
+    layers = [x for x in layout.layers.values() if isinstance(x, keras.layers.BatchNormalization)]
+    if not layers:
+        return {}
+
+    def measure(layers: list[Any], batches: Iterable[Any], training: bool) -> dict[Any, _Pool]:
+        pools = {layer: _Pool(layer) for layer in layers}
+        with ExitStack() as stack:
+            for layer, pool in pools.items():
+                call_layer = layer.call if training else _in_training(layer.call)
+                stack.enter_context(shadowed(layer, _moments=pool, call=call_layer))
+            for batch in batches:
+                with keras.StatelessScope():  # drops every update
+                    call(batch, training)
+        return {layer: pool for layer, pool in pools.items() if pool.count}
+
+    # One batch in training mode shows which layers learn: not the frozen ones, nor those under
+    # `base(x, training=False)`. Only those then run in training mode, which keeps dropout off.
+    learning = list(measure(layers, [first], training=True))
+    names = {id(variable): name for name, variable in layout.variables().items()}
+    return {
+        names[id(variable)]: values.astype(view(variable).dtype)
+        for layer, pool in measure(learning, chain([first], rest), training=False).items()
+        for variable, values in zip(
+            (layer.moving_mean, layer.moving_variance), pool.statistics(), strict=True
+        )
+    }
+
+
+def _in_training(call: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call(*args, **kwargs | {"training": True})

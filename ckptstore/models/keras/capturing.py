@@ -1,0 +1,84 @@
+"""A live model's weights, as views of its memory, and its blueprint."""
+
+import json
+import warnings
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.saving.saving_lib import _serialize_model_as_json
+
+from ckptstore.blueprint import Blueprint
+from ckptstore.errors import CkptError
+from ckptstore.models import Capture
+from ckptstore.models.keras.layout import Layout, own_variables, shadowed
+from ckptstore.models.keras.losses import loss_facts
+from ckptstore.tensors import Arrays
+
+_BACKEND = keras.backend.backend()
+
+
+def capture(model: keras.Layer) -> Capture:
+    """The weights are good until the model next trains, so copy them before it does."""
+    layout = Layout.of(model)
+    variables = layout.variables()
+    if not variables and not model.built:
+        raise CkptError(
+            f"model {model.name!r} has no weights yet. Build it, or call it on a batch, first."
+        )
+    if layout.blueprint is None:
+        layout.blueprint = _blueprint(model, layout, variables)
+    weights = Arrays({name: view(value) for name, value in variables.items()}, {})
+    return Capture(weights, layout.blueprint)
+
+
+def view(value: Any) -> np.ndarray:
+    """A variable or tensor as an array: its own memory if that is on the CPU, else a copy."""
+    tensor = value.value if isinstance(value, keras.Variable) else value
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    if _BACKEND == "torch":
+        with suppress(AttributeError, RuntimeError, TypeError):  # a device, or bfloat16
+            return tensor.detach().numpy()
+        return keras.ops.convert_to_numpy(tensor)
+    if _BACKEND == "tensorflow":
+        # Reading a variable shares its buffer, whereas `numpy()` copies it.
+        return np.asarray(tensor.value() if hasattr(tensor, "read_value") else tensor)
+    if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
+        raise CkptError(
+            "this model is sharded over several hosts, so no one process can read its weights. "
+            "Save it with Keras's own checkpoints, then run `ckpt import`."
+        )
+    return np.asarray(tensor)
+
+
+def _blueprint(model: keras.Layer, layout: Layout, variables: dict[str, Any]) -> Blueprint:
+    layers = layout.layers
+    facts = loss_facts(model, list(layers.values())) | {
+        "version": keras.version(),
+        "quantized": [
+            f"{path}vars/{key}"
+            for path, layer in layers.items()
+            for key, value in own_variables(layer).items()
+            if _is_quantized(layer, value)
+        ],
+        "labels": {n: v.path for n, v in variables.items() if isinstance(v, keras.Variable)},
+    }
+    return Blueprint("keras", _architecture(model) | layout.assets(), facts)
+
+
+def _is_quantized(layer: Any, value: Any) -> bool:
+    if getattr(layer, "quantization_mode", None) in (None, "float8"):
+        return getattr(value, "overwrite_with_gradient", False)  # float8's scales
+    return value is not getattr(layer, "bias", None)
+
+
+def _architecture(model: keras.Layer) -> dict[str, bytes]:
+    # A loss that cannot be serialized, such as a partial function, must not cost the architecture.
+    for attempt in (nullcontext(), shadowed(model, get_compile_config=dict)):
+        # The user's `get_config` may fail in any way, and the weights are still worth keeping.
+        with suppress(Exception), attempt, warnings.catch_warnings(action="ignore"):
+            config, metadata = _serialize_model_as_json(model)
+            return {"config.json": config.encode(), "metadata.json": metadata.encode()}
+    return {"metadata.json": json.dumps({"keras_version": keras.version()}).encode()}

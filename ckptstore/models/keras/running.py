@@ -1,0 +1,153 @@
+"""Running stored weights: one model, built and traced once, for one member after another."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.saving.serialization_lib import ObjectSharingScope, SafeModeScope
+
+from ckptstore.blueprint import Blueprint
+from ckptstore.dtypes import is_inexact
+from ckptstore.errors import CkptError, some
+from ckptstore.models import Inputs
+from ckptstore.models.keras import batchnorm
+from ckptstore.models.keras.layout import Layout
+from ckptstore.models.keras.loading import MisfitError, load_into
+from ckptstore.models.keras.losses import loss_facts, output_names
+from ckptstore.tensors import Tensors
+
+_USE_A_FACTORY = "Add --model file.py:factory, naming a function that builds the model."
+
+
+def runner(blueprint: Blueprint, model: keras.Model | None) -> "KerasRunner":
+    return KerasRunner(blueprint, model)
+
+
+class KerasRunner:
+    def __init__(self, blueprint: Blueprint, model: keras.Model | None) -> None:
+        self._rebuilt = model is None
+        self.model = _rebuild(blueprint) if model is None else model
+        self.blueprint = _with_loss_facts(blueprint, self.model)
+        self._waiting: Tensors | None = None
+        # A subclassed model may have no variables until it has seen a batch.
+        self._built = all(layer.built for layer in self.model._flatten_layers())
+
+    def load(self, weights: Tensors) -> None:
+        try:
+            load_into(self.model, weights, self.blueprint)
+            self._waiting = None
+        except MisfitError as error:
+            if not self._built:
+                self._waiting = weights
+            elif self._rebuilt:
+                raise CkptError(f"{error} {_USE_A_FACTORY}") from error
+            else:
+                raise
+
+    def predict(self, x: Inputs) -> dict[str, np.ndarray]:
+        self._build_on(x)
+        with self._explained(x):
+            outputs = self.model.predict_on_batch(_nested(x))
+        arrays = keras.tree.flatten(outputs)
+        # Automatic names differ from one build to the next, so the recorded ones come first.
+        names = [output["name"] for output in self.blueprint.facts["outputs"]]
+        if len(names) != len(arrays):
+            names = output_names(self.model, outputs)
+        return {name: _widened(array) for name, array in zip(names, arrays, strict=True)}
+
+    def recalibrate(self, batches: Iterable[Inputs]) -> dict[str, np.ndarray]:
+        batches = iter(batches)
+        if (first := next(batches, None)) is None:
+            raise CkptError("the data for --recalibrate is empty.")
+        self._build_on(first)
+        return batchnorm.recalibrate(self.model, first, batches, self._call)
+
+    def _call(self, x: Inputs, training: bool) -> None:
+        with self._explained(x):
+            self.model(_nested(x), training=training)
+
+    def _build_on(self, x: Inputs) -> None:
+        if self._waiting is not None:
+            self._call(x, training=False)
+            self._built = True
+            self.load(self._waiting)
+
+    @contextmanager
+    def _explained(self, x: Inputs) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # every backend has errors of its own
+            named = x if isinstance(x, Mapping) else dict(enumerate(keras.tree.flatten(x)))
+            found = some(
+                f"{f'{name} ' * isinstance(name, str)}{array.dtype}{list(array.shape)}"
+                for name, array in named.items()
+            )
+            inputs = getattr(self.model, "inputs", None) or ()
+            takes = some(f"{i.name} {i.dtype}{list(i.shape)}" for i in inputs)
+            raise CkptError(
+                f"the model {f'takes {takes}, and ' * bool(takes)}cannot run on a batch of "
+                f"{found}: {_gist(error)}"
+            ) from error
+
+
+def _rebuild(blueprint: Blueprint) -> keras.Model:
+    if "config.json" not in blueprint.files:
+        raise CkptError(f"this run holds weights and no architecture. {_USE_A_FACTORY}")
+    try:
+        return _deserialize(json.loads(blueprint.files["config.json"], object_hook=_uncompiled))
+    except Exception as error:
+        text = str(error)
+        if custom := re.search(r"Could not locate (?:class|function) '([^']+)'", text):
+            why = f"it uses {custom[1]!r}, which is your own code, and a store holds none"
+        elif "safe_mode" in text:
+            why = "it has a Lambda layer or the like, and code from a store is never run"
+        else:
+            why = _gist(error).rstrip(".")
+        raise CkptError(f"the model cannot be rebuilt: {why}. {_USE_A_FACTORY}") from error
+
+
+def _deserialize(config: Any) -> Any:
+    # The scope wins over `enable_unsafe_deserialization`, which the argument does not.
+    with SafeModeScope(True), ObjectSharingScope():
+        return keras.saving.deserialize_keras_object(config)
+
+
+def _uncompiled(config: dict[str, Any]) -> dict[str, Any]:
+    if "class_name" in config:
+        config.pop("compile_config", None)
+    return config
+
+
+def _with_loss_facts(blueprint: Blueprint, model: keras.Model) -> Blueprint:
+    """An imported run has no facts, but its config or the user's model may name the losses."""
+    if blueprint.facts.get("outputs"):
+        return blueprint
+    compiled = None
+    with suppress(Exception):  # no config, or a loss that is the user's own code
+        stored = json.loads(blueprint.files["config.json"])["compile_config"]
+        compiled = _deserialize({"loss": stored["loss"], "loss_weights": stored.get("loss_weights")})
+    facts = loss_facts(model, list(Layout.of(model).layers.values()), compiled)
+    return replace(blueprint, facts={**blueprint.facts, **facts})
+
+
+def _nested(x: Inputs) -> Any:
+    if isinstance(x, np.ndarray):
+        return x
+    return dict(x) if isinstance(x, Mapping) else list(x)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    narrow = is_inexact(array.dtype) and array.dtype.itemsize < 4
+    return array.astype(np.float32) if narrow else array
+
+
+def _gist(error: Exception) -> str:
+    """The line of a Keras error that says what went wrong."""
+    lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()]
+    wrapping = ("Exception encountered", "in user code", "File ", "Graph execution", "Detected at")
+    return next((x[:300] for x in lines if x and not x.startswith(wrapping)), type(error).__name__)
