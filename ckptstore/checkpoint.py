@@ -27,6 +27,8 @@ class Checkpoint:
     """One checkpoint. Two are equal if they are the same commit of the same run."""
 
     run: str = field(compare=False)
+    exact_run: str = field(compare=False)
+    """A name for the run that never comes to mean another."""
     run_id: str
     sequence: int
     epoch: int | None = field(compare=False)

@@ -17,6 +17,10 @@ class DamageError(CkptError):
     """Stored bytes are missing or are not those that were written."""
 
 
+class PrunedError(CkptError):
+    """A checkpoint was removed after it had been chosen."""
+
+
 class StorageError(CkptError):
     """The disk or the bucket refused an operation."""
 

@@ -28,6 +28,14 @@ class History(Sequence[Checkpoint]):
         self._metric, self._mode = metric, mode
         self._whole = self  # a selection ranks as the history that it came from does
 
+    @classmethod
+    def joined(cls, histories: Sequence["History"]) -> "History":
+        """Several histories as one, ranked as the first is."""
+        first, *others = histories
+        if not others:
+            return first
+        return cls((c for history in histories for c in history), first._metric, first._mode)
+
     @cached_property
     def metric_names(self) -> list[str]:
         """Every metric that any checkpoint has."""

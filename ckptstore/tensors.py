@@ -51,6 +51,8 @@ class Slice(NamedTuple):
 Block = Sequence[Slice]
 """Slices of tensors of one dtype, read end to end into one flat array."""
 
+Reader = Callable[[Block, np.ndarray], None]
+
 
 class UnknownTensorError(CkptError, KeyError):
     """No tensor has that name."""
@@ -91,16 +93,19 @@ class Tensors(Mapping[str, np.ndarray]):
         for block, values in self.blocks(names):
             yield from split(block, values)
 
+    def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:
+        """A hash of each tensor's bytes: equal digests and specs mean equal values."""
+        digests: dict[str, str] = {}
+        for _ in digesting(self.blocks(names), self.specs, digests):
+            pass
+        return digests
+
     def digest(self, name: str) -> str:
-        """A hash of one tensor's bytes: equal digests and specs mean equal values."""
-        hasher = xxhash.xxh3_128()
-        for block in plan({name: self.specs[name]}):
-            hasher.update(as_bytes(self.read(block)))
-        return hasher.hexdigest()
+        return self.digests([name])[name]
 
     def fingerprint(self) -> str:
         """A hash of every name, spec and value."""
-        return fingerprint(self.specs, self.digest)
+        return fingerprint(self.specs, self.digests())
 
     def load(self) -> "Buffered":
         """Read everything into memory."""
@@ -156,6 +161,11 @@ class Arrays(Tensors):
             for name, array in self._arrays.items()
             if name not in self.aliases
         }
+
+    @property
+    def _threads(self) -> int:
+        # Starting threads costs more than copying a few megabytes.
+        return THREADS if self.nbytes > 8 * BLOCK_BYTES else 1
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
         for (name, start, stop), target in split(block, out):
@@ -215,14 +225,11 @@ class Overlay(Tensors):
 
     def __init__(self, base: Tensors, top: Tensors) -> None:
         self.specs, self.aliases, self.remote = base.specs, base.aliases, base.remote
-        self._source = lambda name: top if name in top.specs else base
+        self._base, self._top = base, top
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
-        for piece, target in split(block, out):
-            self._source(piece.name).read_into([piece], target)
-
-    def digest(self, name: str) -> str:
-        return self._source(name).digest(name)
+        base, top = self._base, self._top
+        route(block, out, lambda name: (top if name in top.specs else base).read_into)
 
 
 def by_dtype(specs: Mapping[str, Spec]) -> dict[np.dtype, list[str]]:
@@ -267,6 +274,36 @@ def split(block: Block, values: np.ndarray) -> Iterator[tuple[Slice, np.ndarray]
         at = end
 
 
+def route(block: Block, out: np.ndarray, reader_of: Callable[[str], Reader]) -> None:
+    """Fill `out` from several sources, asking each one once."""
+    shares: dict[Reader, list[tuple[Slice, np.ndarray]]] = {}
+    for piece, target in split(block, out):
+        shares.setdefault(reader_of(piece.name), []).append((piece, target))
+    for read_into, share in shares.items():
+        if len(shares) == 1:
+            read_into(block, out)
+            return
+        pieces = [piece for piece, _ in share]
+        values = np.empty(length(pieces), out.dtype)
+        read_into(pieces, values)
+        for (_, target), (_, source) in zip(share, split(pieces, values), strict=True):
+            target[:] = source
+
+
+def digesting(
+    blocks: Iterable[tuple[Block, np.ndarray]], specs: Mapping[str, Spec], digests: dict[str, str]
+) -> Iterator[tuple[Block, np.ndarray]]:
+    """Pass a stream of blocks through, putting each whole tensor's digest in `digests`."""
+    hasher = xxhash.xxh3_128()
+    for block, values in blocks:
+        for (name, _, stop), piece in split(block, values):
+            hasher.update(as_bytes(piece))
+            if stop == specs[name].size:
+                digests[name] = hasher.hexdigest()
+                hasher.reset()
+        yield block, values
+
+
 def stretches(block: Block, offsets: Mapping[str, int]) -> list[list[int]]:
     """Where a block lies in a flat source: [source offset, offset in the block, count].
 
@@ -296,10 +333,13 @@ def hash_text(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def fingerprint(specs: Mapping[str, Spec], digest: Callable[[str], str]) -> str:
+def fingerprint(specs: Mapping[str, Spec], digests: Mapping[str, str]) -> str:
     kinds = {dtype: dtype.name for dtype in {spec.dtype for spec in specs.values()}}
     return hash_text(
-        [(name, kinds[dtype], shape, digest(name)) for name, (shape, dtype) in sorted(specs.items())]
+        [
+            (name, kinds[dtype], shape, digests[name])
+            for name, (shape, dtype) in sorted(specs.items())
+        ]
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
+from ckptstore import formats
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, NotApplicableError
@@ -68,9 +69,20 @@ class Recipe(ABC):
     def blueprint(self) -> Blueprint:
         return self.latest.blueprint
 
+    @property
+    def natural_ending(self) -> str:
+        """The ending of the format that suits the result best. A folder has none."""
+        return formats.natural_ending(self.blueprint)
+
     @abstractmethod
     def save(self, path: str | PathLike[str]) -> Path:
         """Write the result atomically, in the format that the path's ending names."""
+
+    def check(self) -> None:
+        """Raise now whatever can be refused without reading the weights through."""
+        for member in self.members:
+            if isinstance(member, Recipe):
+                member.check()
 
     def using(
         self,
@@ -92,7 +104,10 @@ class Recipe(ABC):
         """The recipe as JSON values. Exported files carry it."""
         return {
             "strategy": self.strategy,
-            "options": dict(self.options),
+            "options": {
+                name: value if isinstance(value, str | int | float | None) else str(value)
+                for name, value in self.options.items()
+            },
             "recipe": type(self).__name__.lower(),
             "members": [
                 {"run": c.run, "run_id": c.run_id, "epoch": c.epoch, "step": c.step}

@@ -1,0 +1,3 @@
+from ckptstore.cli import main
+
+main(prog_name="ckpt")

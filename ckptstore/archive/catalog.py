@@ -1,0 +1,97 @@
+"""Finding runs by name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ckptstore.archive.layout import name_folder
+from ckptstore.archive.root import SUFFIX_LENGTH, Archive, StoredRun
+from ckptstore.errors import CkptError, some
+
+
+@dataclass(frozen=True)
+class Named:
+    """A run, and the shortest name that means it now."""
+
+    name: str
+    run: StoredRun
+
+    @property
+    def updated(self) -> float:
+        run = self.run
+        unreadable = [
+            entry.modified for entry in run.listing.newest.values() if entry in run.damage
+        ]
+        return max(0, 0, *unreadable, *(record.time for record in run.generations.values()))
+
+
+def all_runs(archive: Archive) -> list[Named]:
+    """Every run that has a checkpoint, oldest first."""
+    archive.require()
+    runs = [run for run in archive.read() if run.listing.newest]
+    newest = {run.listing.folder.rpartition("/")[0]: run.listing.id for run in runs}
+    plain = set(newest.values())
+    return [Named(run.name if run.listing.id in plain else run.exact_name, run) for run in runs]
+
+
+def by_name(archive: Archive, name: str) -> Named | None:
+    """The newest run with this name, or the one with this exact name."""
+    if newest := _newest(archive, name):
+        return Named(name, newest)
+    stem, _, suffix = name.rpartition("@")
+    if len(suffix) == SUFFIX_LENGTH and (newest := _newest(archive, stem)):
+        if newest.listing.id.endswith(suffix):
+            return Named(stem, newest)
+        if older := _newest(archive, stem, suffix):
+            return Named(name, older)
+    return None
+
+
+def select(archive: Archive, patterns: Sequence[str]) -> list[Named]:
+    """The runs that these names and globs mean. With none, the one most recently written."""
+    archive.require()
+    if not patterns:
+        if runs := all_runs(archive):
+            return [max(reversed(runs), key=lambda named: named.updated)]
+        raise CkptError(
+            f"the store {archive.storage.location} has no runs. "
+            "Make one with `ckpt record -- python train.py` or `ckpt import`."
+        )
+    chosen: dict[str, Named] = {}
+    for pattern in patterns:
+        if named := by_name(archive, pattern):
+            matches = [named]
+        else:
+            runs = all_runs(archive)
+            matches = [
+                named
+                for named in runs
+                if fnmatchcase(named.name, pattern)
+                or pattern in (named.name, named.run.listing.id)
+                or ("@" in pattern and fnmatchcase(named.run.exact_name, pattern))
+            ]
+            if not matches:
+                has = some((repr(named.name) for named in reversed(runs)), 20) or "none"
+                raise CkptError(f"there is no run {pattern!r}. The store has: {has}.")
+        chosen |= {named.run.listing.id: named for named in matches}
+    return [chosen[run_id] for run_id in sorted(chosen)]
+
+
+def siblings(archive: Archive, named: Named) -> list[Named]:
+    """The runs that the same `ckpt record` made, this one included."""
+    families = {record.family for record in named.run.require_whole().records}
+    return [
+        other
+        for other in all_runs(archive)
+        if any(record.family in families for record in other.run.generations.values())
+    ]
+
+
+def _newest(archive: Archive, name: str, suffix: str = "") -> StoredRun | None:
+    folder = name_folder(name)
+    for run_id in sorted(archive.storage.children(folder), reverse=True):
+        if run_id.endswith(suffix) and "." not in run_id:
+            run = archive.read_run(f"{folder}/{run_id}")
+            if run.listing.newest:
+                return run
+    return None

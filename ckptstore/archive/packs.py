@@ -1,0 +1,238 @@
+"""Packs: immutable arrays that hold tensors of one dtype end to end."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ckptstore.archive.documents import checksum_of, seal, unseal
+from ckptstore.archive.shards import Shards
+from ckptstore.archive.storage import DOCUMENT, Storage
+from ckptstore.dtypes import dtype_named
+from ckptstore.errors import DamageError
+from ckptstore.tensors import Block, Spec, Tensors, as_bytes, digesting, route, stretches
+
+PackRef = Sequence[str]
+"""A pack's name and the checksum of its metadata."""
+
+_DIGEST = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Which tensors a pack holds, and where. Checkpoints of one model share one in memory."""
+
+    dtype: np.dtype
+    specs: Mapping[str, Spec]
+    offsets: Mapping[str, int]
+    numbers: Mapping[str, int]
+    positions: Sequence[int]
+
+
+@lru_cache(maxsize=32)
+def _layout(
+    dtype_name: str,
+    names: tuple[str, ...],
+    shapes: tuple[tuple[int, ...], ...],
+    positions: tuple[int, ...],
+) -> Layout:
+    dtype = dtype_named(dtype_name)
+    specs = {name: Spec(shape, dtype) for name, shape in zip(names, shapes, strict=True)}
+    starts = accumulate((spec.size for spec in specs.values()), initial=0)
+    numbers = {name: number for number, name in enumerate(names)}
+    return Layout(dtype, specs, dict(zip(names, starts, strict=False)), numbers, positions)
+
+
+class Pack:
+    def __init__(self, shelf: "Shelf", name: str, document: bytes) -> None:
+        folder = f"{shelf.folder}/{name}"
+        parsed = unseal(folder, document)
+        attributes = parsed["attributes"]
+        self.name, self.ref = name, (name, checksum_of(document))
+        self.shards = Shards.from_metadata(shelf.storage, folder, parsed)
+        self.layout = _layout(
+            attributes["dtype"],
+            tuple(attributes["names"]),
+            tuple(map(tuple, attributes["shapes"])),
+            tuple(attributes["positions"]),
+        )
+        self.depth: int = attributes.get("depth", 0)
+        """How many packs of differences lie between this one's values and plain ones."""
+        self._digests: str = attributes["digests"]
+        self._shelf, self._base = shelf, attributes.get("base", [])
+
+    @cached_property
+    def base(self) -> "Packed | None":
+        """The tensors that this pack's numbers are added to."""
+        return self._shelf.open(self._base) if self._base else None
+
+    def digest(self, name: str) -> str:
+        at = self.layout.numbers[name] * _DIGEST
+        return self._digests[at : at + _DIGEST]
+
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        if self.base is None:
+            self._read_stored(block, out)
+            return
+        self.base.read_into(block, out)
+        differences = np.empty_like(out)
+        self._read_stored(block, differences)
+        words = out.view(self.shards.dtype)
+        words += differences.view(words.dtype)
+
+    def _read_stored(self, block: Block, out: np.ndarray) -> None:
+        width = out.itemsize
+        reach = self.shards.chunk_bytes // width
+        for group in _nearby(stretches(block, self.layout.offsets), reach):
+            start, target, count = group[0]
+            if len(group) == 1:
+                self.shards.read_into(start * width, as_bytes(out[target : target + count]))
+                continue
+            span = np.empty(group[-1][0] + group[-1][2] - start, out.dtype)
+            self.shards.read_into(start * width, as_bytes(span))
+            for source, target, count in group:
+                out[target : target + count] = span[source - start : source - start + count]
+
+
+def _nearby(found: list[list[int]], reach: int) -> Iterator[list[list[int]]]:
+    """Group stretches that are cheaper to read together, gaps and all, than apart."""
+    group: list[list[int]] = []
+    for stretch in sorted(found):
+        if group and (
+            stretch[0] > group[-1][0] + group[-1][2] + reach
+            or stretch[0] > group[0][0] + 32 * reach
+        ):
+            yield group
+            group = []
+        group.append(stretch)
+    if group:
+        yield group
+
+
+@lru_cache(maxsize=32)
+def _merge(layouts: tuple[Layout, ...]) -> tuple[dict[str, Spec], dict[str, int]]:
+    owners = {name: number for number, layout in enumerate(layouts) for name in layout.specs}
+    places = {
+        n: p for layout in layouts for n, p in zip(layout.specs, layout.positions, strict=True)
+    }
+    names = sorted(owners, key=places.__getitem__)
+    return {name: layouts[owners[name]].specs[name] for name in names}, owners
+
+
+class Packed(Tensors):
+    """The tensors in some packs. Where two packs hold one name, the later pack counts."""
+
+    def __init__(self, packs: Sequence[Pack], aliases: Mapping[str, str] | None = None) -> None:
+        self.packs, self.aliases = packs, aliases or {}
+        self.specs, self._owners = _merge(tuple(pack.layout for pack in packs))
+        self.remote = any(pack.shards.storage.remote for pack in packs)
+
+    def owner(self, name: str) -> Pack:
+        return self.packs[self._owners[name]]
+
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        candidates = [pack for pack in self.packs if pack.layout.dtype == out.dtype]
+        if len(candidates) == 1:
+            candidates[0].read_into(block, out)
+        else:
+            route(block, out, lambda name: self.owner(name).read_into)
+
+    def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:
+        return {n: self.owner(n).digest(n) for n in (self.specs if names is None else names)}
+
+    def compute_digests(self) -> dict[str, str]:
+        """Hash the values themselves, where `digests` trusts the metadata."""
+        return super().digests()
+
+    def ancestors(self) -> set[str]:
+        """The names of all the packs that these ones are differences from."""
+        names: set[str] = set()
+        todo = list(self.packs)
+        while todo:
+            base = todo.pop().base
+            new = [pack for pack in (base.packs if base else []) if pack.name not in names]
+            names.update(pack.name for pack in new)
+            todo += new
+        return names
+
+
+class Shelf:
+    """A folder of packs."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.storage, self.folder = storage, folder
+        self._open: WeakValueDictionary[tuple[str, ...], Pack] = WeakValueDictionary()
+
+    def open(self, refs: Sequence[PackRef], aliases: Mapping[str, str] | None = None) -> Packed:
+        return Packed([self._open.get(tuple(ref)) or self.pack(*ref) for ref in refs], aliases)
+
+    def pack(self, name: str, checksum: str | None = None) -> Pack:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise DamageError(f"{name!r} is not the name of a pack")
+        key = f"{self.folder}/{name}/{DOCUMENT}"
+        try:
+            pack = Pack(self, name, self.storage.get(key))
+        except FileNotFoundError:
+            raise DamageError(f"{key} is missing") from None
+        if checksum not in (None, pack.ref[1]):
+            raise DamageError(f"{key} is not the one that was committed")
+        return self._open.setdefault(pack.ref, pack)
+
+    def write(
+        self,
+        name: str,
+        tensors: Tensors,
+        names: Sequence[str],
+        *,
+        compress: bool = False,
+        base: Packed | None = None,
+        base_values: Tensors | None = None,
+    ) -> Pack:
+        """Write tensors of one dtype, and sync all but the pack's entry in this folder.
+
+        With `base`, store differences from it. `base_values` is a quicker way to read the same.
+        """
+        specs = [tensors.specs[tensor] for tensor in names]
+        stored = _stored_dtype(specs[0].dtype, compress)
+        digests: dict[str, str] = {}
+
+        def stream() -> Iterator[memoryview]:
+            for block, values in digesting(tensors.blocks(names), tensors.specs, digests):
+                if base is not None:
+                    values = values.view(stored) - (base_values or base).read(block).view(stored)
+                yield as_bytes(values)
+
+        folder = f"{self.folder}/{name}"
+        nbytes = sum(spec.nbytes for spec in specs)
+        shards = Shards.write(self.storage, folder, stored, nbytes, stream(), compress)
+        positions = {tensor: position for position, tensor in enumerate(tensors.specs)}
+        attributes: dict[str, Any] = {
+            "dtype": specs[0].dtype.name,
+            "names": names,
+            "shapes": [spec.shape for spec in specs],
+            "positions": [positions[tensor] for tensor in names],
+            "digests": "".join(digests[tensor] for tensor in names),
+            **shards.attributes(),
+        }
+        if base is not None:
+            attributes["base"] = [pack.ref for pack in base.packs]
+            attributes["depth"] = 1 + max(pack.depth for pack in base.packs)
+        document = seal(folder, attributes, **shards.metadata())
+        self.storage.put(f"{folder}/{DOCUMENT}", [document])
+        self.storage.sync(folder)
+        pack = Pack(self, name, document)
+        return self._open.setdefault(pack.ref, pack)
+
+
+def _stored_dtype(dtype: np.dtype, compress: bool) -> np.dtype:
+    """The type that zarr sees: the true one if zarr has it, else whole numbers of the same bits."""
+    word = min(dtype.itemsize // (2 if dtype.kind == "c" else 1), 8)
+    if compress:
+        return np.dtype(f"i{word}")
+    known = re.fullmatch(r"bool|u?int\d+|float(16|32|64)|complex(64|128)", dtype.name)
+    return dtype if known else np.dtype(f"u{word}")

@@ -1,0 +1,138 @@
+"""Pruning: plan from the records alone, then delete."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ckptstore.archive.catalog import Named
+from ckptstore.archive.compact import compact, pins_dead_packs
+from ckptstore.archive.contents import checkpoints
+from ckptstore.archive.garbage import (
+    anchor,
+    collect,
+    delete_records,
+    pack_sizes,
+    remove_run,
+    survey,
+)
+from ckptstore.archive.root import Archive, StoredRun
+from ckptstore.checkpoint import Checkpoint
+from ckptstore.errors import CkptError, StorageError
+from ckptstore.history import History
+from ckptstore.metrics import Mode
+from ckptstore.notices import notice
+from ckptstore.retention import Rules
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What pruning one run keeps and removes."""
+
+    run: str
+    folder: str
+    kept: Mapping[Checkpoint, Sequence[str]]
+    """Each checkpoint that stays, with the rules that keep it."""
+    removed: Mapping[Checkpoint, str]
+    """Each checkpoint that goes, with the reason."""
+    bytes_freed: int
+    whole_run: bool = False
+
+    def rows(self) -> list[dict[str, Any]]:
+        fates = [(c, "keep", ", ".join(reasons)) for c, reasons in self.kept.items()]
+        fates += [(c, "remove", reason) for c, reason in self.removed.items()]
+        return [
+            {"run": c.run, "epoch": c.epoch, "step": c.step, "action": action, "reason": reason}
+            for c, action, reason in sorted(fates, key=lambda fate: fate[0].order)
+        ]
+
+
+def choose(
+    archive: Archive,
+    run: StoredRun,
+    name: str,
+    rules: Rules,
+    metric: str | None = None,
+    mode: Mode | None = None,
+) -> tuple[dict[Checkpoint, list[str]], dict[Checkpoint, str]]:
+    """The checkpoints to keep and to remove, with reasons."""
+    current = {record.sequence: place for place, record in enumerate(run.current())}
+    everything = checkpoints(archive, run, run.records, name)
+    in_order = sorted((c for c in everything if c.sequence in current), key=lambda c: c.order)
+    history = History(in_order, metric, mode)
+    if metric is not None:
+        _ = history.metric  # a mistyped name deletes nothing, whichever rules are given
+    kept = rules.reasons(history, growing=run.state != "finished")
+    spared = anchor(run)
+    for checkpoint in everything:
+        if checkpoint.sequence == spared:
+            kept.setdefault(checkpoint, ["newest of an unfinished run"])
+    if not kept:
+        raise CkptError(
+            f"these rules keep no checkpoint of run {name!r}. Add last=1, or remove the whole run "
+            "with `ckpt prune --all`."
+        )
+    # Superseded ones go first, or a crash could delete the record that hides them and no more.
+    removed = {c: "superseded" for c in everything if c.sequence not in current and c not in kept}
+    return kept, removed | {c: "no rule keeps it" for c in history if c not in kept}
+
+
+def plan(
+    archive: Archive,
+    named: Named,
+    rules: Rules | None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+) -> Pruning:
+    """Without rules, plan to remove the whole run."""
+    name, folder = named.name, named.run.listing.folder
+    found = survey(archive, folder)
+    run = found.run
+    sizes = pack_sizes(archive, run.listing.packs_folder)
+    if rules is None:
+        _refuse_live(run, name)
+        removed = dict.fromkeys(checkpoints(archive, run, run.records, name), "the whole run goes")
+        return Pruning(name, folder, {}, removed, sizes.total(), whole_run=True)
+    kept, removed = choose(archive, run, name, rules, metric, mode)
+    freed = sum(sizes[pack] for pack in found.unused({c.sequence for c in removed}))
+    return Pruning(name, folder, kept, removed, freed)
+
+
+def apply(archive: Archive, pruning: Pruning) -> int:
+    """Carry out a plan, and return the bytes freed."""
+    folder = pruning.folder
+    run = archive.read_run(folder, indexed=False)
+    before = pack_sizes(archive, run.listing.packs_folder).total()
+    if pruning.whole_run:
+        _refuse_live(run, pruning.run)
+        remove_run(archive, folder)
+        return before
+    if {c.sequence for c in pruning.kept} - {record.sequence for record in run.current()}:
+        raise CkptError(f"run {pruning.run!r} has changed since the plan was made. Prune it again.")
+    delete_records(archive, folder, [checkpoint.sequence for checkpoint in pruning.removed])
+    collect(archive, folder)
+    run = archive.read_run(folder)
+    if run.state == "finished" and pins_dead_packs(run):
+        try:
+            compact(archive, folder)
+        except StorageError:
+            notice(
+                f"the checkpoints left in {pruning.run!r} are differences from removed ones, whose "
+                "bytes stay until there is room for `ckpt compact`."
+            )
+    return max(0, before - pack_sizes(archive, run.listing.packs_folder).total())
+
+
+def sweep(archive: Archive) -> None:
+    """Remove what is left of runs that ended, or were removed, with no checkpoint."""
+    for listing in archive.list():
+        if not listing.records:
+            run = archive.read_run(listing.folder)
+            if not run.listing.records and run.state in ("finished", "interrupted"):
+                with suppress(StorageError):
+                    remove_run(archive, listing.folder)
+
+
+def _refuse_live(run: StoredRun, name: str) -> None:
+    if run.state not in ("finished", "interrupted", "open"):
+        raise CkptError(f"a process is still {run.state} run {name!r}. Stop it first.")

@@ -1,0 +1,190 @@
+"""The archive as a whole: opening it, and reading runs' folders."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ckptstore.archive import index
+from ckptstore.archive.claims import Claim
+from ckptstore.archive.documents import GROUP, check_format, seal
+from ckptstore.archive.folder import Folder
+from ckptstore.archive.layout import CACHE, PACKS, ROOT, RUNS, Listing, folder_of, listings
+from ckptstore.archive.records import Record, current
+from ckptstore.archive.storage import DOCUMENT, Entry, Storage
+from ckptstore.errors import CkptError, DamageError, require
+from ckptstore.parallel import ordered_map
+
+ROOT_DOCUMENT = seal(ROOT, {})
+REPAIR = "Run `ckpt verify --repair` to set the damage aside."
+SUFFIX_LENGTH = 6
+_BYSTANDERS = {"lost+found", "Thumbs.db", "index.sqlite"}
+
+
+def open_storage(location: str | os.PathLike[str]) -> Storage:
+    if isinstance(location, str) and re.match(r"[A-Za-z][\w+]+://", location):
+        require("obstore", "cloud")
+        from ckptstore.archive.bucket import Bucket
+
+        return Bucket(location)
+    return Folder(location)
+
+
+@dataclass
+class StoredRun:
+    """A run's documents, read at one moment."""
+
+    listing: Listing
+    generations: dict[tuple[int, int], Record] = field(default_factory=dict)
+    claims: dict[int, Claim] = field(default_factory=dict)
+    damage: dict[Entry, str] = field(default_factory=dict)
+
+    @property
+    def records(self) -> list[Record]:
+        """Every checkpoint's newest readable record, superseded ones too, by sequence number."""
+        newest = self.listing.newest
+        entries = self.listing.records
+        return [r for at, r in sorted(self.generations.items()) if newest.get(at[0]) == entries[at]]
+
+    @property
+    def damaged(self) -> list[str]:
+        """What is wrong with the records that count."""
+        return [self.damage[e] for e in self.listing.newest.values() if e in self.damage]
+
+    @property
+    def name(self) -> str:
+        """The name that the run was given, or its folder's if no record can tell."""
+        return next((r.run for r in self.generations.values()), self.listing.folder.split("/")[-2])
+
+    @property
+    def exact_name(self) -> str:
+        return f"{self.name}@{self.listing.id[-SUFFIX_LENGTH:]}"
+
+    @property
+    def command(self) -> Sequence[str]:
+        return next((claim.command for _, claim in sorted(self.claims.items())), ())
+
+    @property
+    def state(self) -> str:
+        """finished, interrupted, what its writer is doing, or open if that is on another machine."""
+        writer = self.listing.last_writer
+        if writer in self.listing.closed:
+            return "finished"
+        claim = self.claims.get(writer)
+        if claim is None or (alive := claim.alive) is None:
+            return "open"
+        return claim.purpose if alive else "interrupted"
+
+    def require_whole(self) -> "StoredRun":
+        if damaged := self.damaged:
+            raise DamageError(f"run {self.name!r} has a damaged record: {damaged[0]}. {REPAIR}")
+        return self
+
+    def current(self) -> list[Record]:
+        """The run's history, unless a damaged record might have changed it."""
+        return current(self.require_whole().records)
+
+
+class Archive:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._checked = False
+
+    def exists(self) -> bool:
+        """Whether a store is here. A place that holds something else is an error."""
+        if self._checked:
+            return True
+        try:
+            document = self.storage.get(f"{ROOT}/{DOCUMENT}")
+        except FileNotFoundError:
+            names = {name for name in self.storage.children("") if not name.startswith(".")}
+            if self.storage.exists(f"{ROOT}/{DOCUMENT}"):  # another process has just made it
+                return self.exists()
+            if self.storage.children(RUNS):
+                raise DamageError(f"{ROOT}/{DOCUMENT} is missing. {REPAIR}") from None
+            if names - _BYSTANDERS or os.path.isfile(self.storage.location):
+                raise self._not_a_store() from None
+            return False
+        if document != ROOT_DOCUMENT:
+            with suppress(ValueError, LookupError, TypeError):
+                check_format(json.loads(document)["attributes"]["ckptstore"])
+            if not self.storage.children(RUNS):
+                raise self._not_a_store()
+            raise DamageError(f"{ROOT}/{DOCUMENT} is damaged. {REPAIR}")
+        self._checked = True
+        return True
+
+    def require(self) -> None:
+        if not self.exists():
+            raise CkptError(
+                f"there is no store at {self.storage.location}. "
+                "Name one with --store, or make one with `ckpt record -- python train.py`."
+            )
+
+    def create(self) -> None:
+        """Get ready to write, making the store if there is none."""
+        self._checked = False
+        existed = self.exists()
+        self.storage.prepare()
+        if not existed:
+            self.storage.publish(ROOT, ROOT_DOCUMENT)
+        self.make_groups(RUNS, PACKS, CACHE)
+        index.create(self.storage.index_path)
+
+    def make_groups(self, *folders: str) -> None:
+        for folder in folders:
+            if not self.storage.exists(f"{folder}/{DOCUMENT}"):
+                self.storage.publish(folder, GROUP)
+
+    def list(self, folder: str = RUNS) -> "Sequence[Listing]":
+        """The runs in the whole store, under one name, or in one run's folder."""
+        return listings(self.storage.documents(folder, 4 - folder.count("/")))
+
+    def read(self, folder: str = RUNS, *, indexed: bool = True) -> "Sequence[StoredRun]":
+        """Like `list`, with the documents read. Whatever deletes passes `indexed=False`."""
+        while True:
+            found = self.list(folder)
+            entries = [e for x in found for e in (*x.records.values(), *x.claims.values())]
+            try:
+                documents = self._fetch(folder, entries, indexed)
+            except FileNotFoundError:  # pruned or compacted since it was listed
+                continue
+            return [_parse(listing, documents) for listing in found]
+
+    def read_run(self, folder: str, *, indexed: bool = True) -> StoredRun:
+        return next(iter(self.read(folder, indexed=indexed)), StoredRun(Listing(folder)))
+
+    def _fetch(self, folder: str, entries: Sequence[Entry], indexed: bool) -> dict[str, bytes]:
+        path = self.storage.index_path
+        if self.storage.remote:
+            index.create(path)
+        documents = index.lookup(path, folder, entries) if indexed and entries else {}
+        missing = [entry for entry in entries if entry.key not in documents]
+        keys = [entry.key for entry in missing]
+        bodies = list(ordered_map(self.storage.get, keys, 32 if self.storage.remote else 1))
+        if indexed and missing:
+            index.remember(path, dict(zip(missing, bodies, strict=True)))
+        return documents | dict(zip(keys, bodies, strict=True))
+
+    def _not_a_store(self) -> CkptError:
+        return CkptError(
+            f"{self.storage.location} is not a ckptstore store, and is not empty. Name another "
+            "place with --store. To read checkpoint files, use `ckpt import`."
+        )
+
+
+def _parse(listing: Listing, documents: dict[str, bytes]) -> StoredRun:
+    run = StoredRun(listing)
+    for at, entry in listing.records.items():
+        try:
+            run.generations[at] = Record.decode(folder_of(entry), documents[entry.key])
+        except DamageError as error:
+            run.damage[entry] = str(error)
+    for writer, entry in listing.claims.items():
+        try:
+            run.claims[writer] = Claim.decode(folder_of(entry), documents[entry.key])
+        except DamageError as error:
+            run.damage[entry] = str(error)
+    return run

@@ -1,0 +1,260 @@
+"""The bytes of a one-dimensional sharded zarr array, written and read directly.
+
+Going round zarr-python makes reads several times faster. Tests hold the bytes to zarr-python
+and tensorstore.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from itertools import accumulate, islice
+from typing import Any
+
+import numpy as np
+
+from ckptstore.archive.storage import Bytes, Storage
+from ckptstore.errors import DamageError
+from ckptstore.parallel import THREADS, for_each, ordered_map
+
+# A read is rounded out to whole chunks, so they are small beside a block. A compressed chunk
+# is larger because each one carries its own tables.
+_CHUNK_BYTES = {False: 128 << 10, True: 512 << 10}
+_SHARD_BYTES = 32 << 20
+_CRC = 4
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC32C = {"name": "crc32c"}
+_PCODEC = {"level": 8}
+_ZSTD = {"level": 3, "checksum": False}
+
+
+@dataclass(frozen=True)
+class Shards:
+    """An array's geometry, and each chunk's CRC as its metadata records it."""
+
+    storage: Storage
+    folder: str
+    dtype: np.dtype
+    """The type that zarr sees."""
+    nbytes: int
+    chunk_bytes: int
+    per_shard: int
+    compressed: bool
+    crcs: bytes = b""
+    sizes: Sequence[int] = field(default=())
+    """Each chunk's encoded length, if they are compressed."""
+
+    @classmethod
+    def write(
+        cls,
+        storage: Storage,
+        folder: str,
+        dtype: np.dtype,
+        nbytes: int,
+        stream: Iterable[memoryview],
+        compressed: bool,
+    ) -> "Shards":
+        """Write `nbytes` from the stream. Chunks are equal, so the last needs little padding."""
+        count = max(1, -(-nbytes // _CHUNK_BYTES[compressed]))
+        chunk_bytes = max(1, -(-nbytes // (count * 32))) * 32
+        per_shard = min(count, _SHARD_BYTES // _CHUNK_BYTES[compressed])
+        shards = cls(storage, folder, dtype, nbytes, chunk_bytes, per_shard, compressed)
+        chunks = _rechunk(stream, chunk_bytes)
+        batches = enumerate(iter(lambda: list(islice(chunks, per_shard)), []))
+        written = list(ordered_map(shards._write_shard, batches, workers=2))
+        sizes = [size for _, sizes in written for size in sizes] if compressed else []
+        return replace(shards, crcs=b"".join(crcs for crcs, _ in written), sizes=sizes)
+
+    @classmethod
+    def from_metadata(cls, storage: Storage, folder: str, document: dict[str, Any]) -> "Shards":
+        dtype = np.dtype(document["data_type"])
+        [shard] = document["chunk_grid"]["configuration"]["chunk_shape"]
+        [chunk] = document["codecs"][0]["configuration"]["chunk_shape"]
+        sizes = document["attributes"].get("chunk_sizes")
+        return cls(
+            storage,
+            folder,
+            dtype,
+            nbytes=document["shape"][0] * dtype.itemsize,
+            chunk_bytes=chunk * dtype.itemsize,
+            per_shard=shard // chunk,
+            compressed=sizes is not None,
+            crcs=bytes.fromhex(document["attributes"]["chunk_crcs"]),
+            sizes=sizes or (),
+        )
+
+    def attributes(self) -> dict[str, Any]:
+        sizes = {"chunk_sizes": self.sizes} if self.compressed else {}
+        return {"chunk_crcs": self.crcs.hex(), **sizes}
+
+    def metadata(self) -> dict[str, Any]:
+        chunk = self.chunk_bytes // self.dtype.itemsize
+        if not self.compressed:
+            codecs = [_BYTES]
+        elif self.dtype.itemsize == 1:
+            codecs = [_BYTES, {"name": "zstd", "configuration": _ZSTD}]
+        else:
+            codecs = [{"name": "numcodecs.pcodec", "configuration": _PCODEC}]
+        sharding = {
+            "chunk_shape": [chunk],
+            "codecs": [*codecs, _CRC32C],
+            "index_codecs": [_BYTES, _CRC32C],
+            "index_location": "end",
+        }
+        return {
+            "shape": [self.nbytes // self.dtype.itemsize],
+            "data_type": self.dtype.name,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [chunk * self.per_shard]},
+            },
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            # Other readers fill a missing shard with this, and NaN is hard to overlook.
+            "fill_value": {"f": "NaN", "c": ["NaN", "NaN"], "b": False}.get(self.dtype.kind, 0),
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        }
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        """Fill `out` with the array's bytes from `start` on, checking every chunk touched."""
+        size, stop = self.chunk_bytes, start + len(out)
+        first, end = start // size, -(-stop // size)
+        targets: list[memoryview] = []
+        edges: list[tuple[int, memoryview]] = []
+        for at in range(first * size, end * size, size):
+            if start <= at and at + size <= stop:
+                targets.append(out[at - start : at - start + size])
+            else:
+                targets.append(_scratch(size))
+                edges.append((at, targets[-1]))
+        chunk = first
+        while chunk < end:
+            following = min(end, (chunk // self.per_shard + 1) * self.per_shard)
+            self._read_chunks(chunk, targets[chunk - first : following - first])
+            chunk = following
+        for at, edge in edges:
+            low, high = max(start, at), min(stop, at + size)
+            out[low - start : high - start] = edge[low - at : high - at]
+
+    def read_through(self) -> None:
+        """Check every chunk."""
+        step = 32 * self.chunk_bytes
+        for_each(
+            lambda start: self.read_into(start, _scratch(min(step, self.nbytes - start))),
+            range(0, self.nbytes, step),
+            THREADS,
+        )
+
+    def bad_indexes(self) -> Iterator[tuple[range, str]]:
+        """The byte ranges of shards whose index is wrong. Only other zarr readers use indexes."""
+        count = len(self.crcs) // _CRC
+        for first in range(0, count, self.per_shard):
+            chunks = range(first, min(count, first + self.per_shard))
+            sizes = [self.sizes[c] if self.compressed else self.chunk_bytes for c in chunks]
+            expected = self._index(sizes)
+            found = _scratch(len(expected) + 1)
+            try:
+                got = self._read_shard(first, sum(sizes) + _CRC * len(sizes), [found])
+                if found[:got] != expected:
+                    raise DamageError(f"{self._key(first)} has a damaged index")
+            except DamageError as error:
+                yield range(first * self.chunk_bytes, chunks.stop * self.chunk_bytes), str(error)
+
+    def _write_shard(self, job: tuple[int, list[Bytes]]) -> tuple[bytes, list[int]]:
+        number, chunks = job
+        if self.compressed:
+            chunks = list(ordered_map(self._encode, chunks))
+        crcs, sizes = _crcs(chunks), [len(chunk) for chunk in chunks]
+        buffers = _with_trailers(chunks, memoryview(crcs))
+        self.storage.put(self._key(number * self.per_shard), [*buffers, self._index(sizes)])
+        return crcs, sizes
+
+    def _read_chunks(self, first: int, targets: list[memoryview]) -> None:
+        end, skipped = first + len(targets), first % self.per_shard
+        if self.compressed:
+            stored = [_scratch(size) for size in self.sizes[first:end]]
+            offset = self._ends[first] - self._ends[first - skipped] + skipped * _CRC
+        else:
+            stored, offset = targets, skipped * (self.chunk_bytes + _CRC)
+        trailers = _scratch(_CRC * len(stored))
+        got = self._read_shard(first, offset, _with_trailers(stored, trailers))
+        if got < sum(map(len, stored)) + len(trailers):
+            raise DamageError(f"{self._key(first)} is cut short")
+        # The metadata's CRCs chain back to the record; a shard's own would pass if swapped.
+        if not _crcs(stored) == trailers == self.crcs[first * _CRC : end * _CRC]:
+            raise DamageError(f"{self._key(first)} fails its checksum")
+        if self.compressed:
+            for encoded, target in zip(stored, targets, strict=True):
+                self._codec.decode(encoded, out=np.frombuffer(target, self.dtype))
+
+    def _read_shard(self, chunk: int, offset: int, buffers: list[memoryview]) -> int:
+        try:
+            return self.storage.read_into(self._key(chunk), offset, buffers)
+        except FileNotFoundError:
+            raise DamageError(f"{self._key(chunk)} is missing") from None
+
+    def _encode(self, chunk: Bytes) -> Bytes:
+        values = np.frombuffer(chunk, self.dtype)
+        encoded: bytes = self._codec.encode(values)
+        # The uncompressed copy is about to be deleted on the strength of this one.
+        if not np.array_equal(self._codec.decode(encoded, out=np.empty_like(values)), values):
+            raise DamageError(f"{self.folder} does not decompress to what was compressed")
+        return encoded
+
+    def _index(self, sizes: Sequence[int]) -> bytes:
+        index = np.full((self.per_shard, 2), 2**64 - 1, "<u8")
+        stored = np.add(sizes, _CRC)
+        index[: len(sizes)] = np.stack([np.cumsum(stored) - stored, stored], axis=1)
+        return index.tobytes() + _crcs([index.tobytes()])
+
+    def _key(self, chunk: int) -> str:
+        return f"{self.folder}/c.{chunk // self.per_shard}"
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return [0, *accumulate(self.sizes)]
+
+    @property
+    def _codec(self) -> Any:
+        return _codec(self.dtype.itemsize == 1)
+
+
+@cache
+def _codec(single_bytes: bool) -> Any:
+    from zarr.registry import get_numcodec
+
+    return get_numcodec({"id": "zstd", **_ZSTD} if single_bytes else {"id": "pcodec", **_PCODEC})
+
+
+def _crcs(chunks: Sequence[Bytes]) -> bytes:
+    from crc32c import crc32c  # slow to import, and listing needs none
+
+    return struct.pack(f"<{len(chunks)}I", *map(crc32c, chunks))
+
+
+def _with_trailers(chunks: Sequence[Any], trailers: memoryview) -> list[Any]:
+    return [
+        buffer
+        for number, chunk in enumerate(chunks)
+        for buffer in (chunk, trailers[number * _CRC : (number + 1) * _CRC])
+    ]
+
+
+def _scratch(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+def _rechunk(stream: Iterable[memoryview], size: int) -> Iterator[Bytes]:
+    """Cut a stream into equal chunks, copying only those that straddle two of its parts."""
+    carried = b""
+    for part in stream:
+        if carried:
+            wanted = size - len(carried)
+            carried, part = carried + part[:wanted], part[wanted:]
+            if len(carried) < size:
+                continue
+            yield carried
+        whole = len(part) - len(part) % size
+        yield from (part[at : at + size] for at in range(0, whole, size))
+        carried = bytes(part[whole:])
+    if carried:
+        yield carried.ljust(size, b"\0")

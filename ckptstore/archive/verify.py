@@ -1,0 +1,197 @@
+"""Checking every stored byte, and setting damaged checkpoints aside."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from ckptstore.archive import index
+from ckptstore.archive.claims import Claim
+from ckptstore.archive.contents import label, read_cached
+from ckptstore.archive.documents import GROUP
+from ckptstore.archive.garbage import survey
+from ckptstore.archive.layout import CACHE, PACKS, ROOT, RUNS, Listing, folder_of
+from ckptstore.archive.packs import Pack, Packed, PackRef, Shelf
+from ckptstore.archive.records import Record
+from ckptstore.archive.root import ROOT_DOCUMENT, Archive
+from ckptstore.archive.storage import DOCUMENT
+from ckptstore.errors import DamageError, some
+from ckptstore.notices import Advance, progress
+from ckptstore.tensors import fingerprint, plan
+
+_WHOLE = ""  # stands for all of a pack's tensors, when not even their names can be read
+
+
+@dataclass(frozen=True)
+class Damage:
+    """One damaged checkpoint, or one damaged file of the store's structure."""
+
+    run: str | None
+    checkpoint: str | None
+    tensors: Sequence[str]
+    problem: str
+    repaired: bool = False
+
+
+@dataclass
+class Verification:
+    checkpoints: int = 0
+    damage: list[Damage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Findings that are not damage, such as packs that no record names."""
+
+    @property
+    def ok(self) -> bool:
+        return all(damage.repaired for damage in self.damage)
+
+
+class PackChecker:
+    """Checks each pack once, however many checkpoints share it."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._known: dict[tuple[str, ...], dict[str, str]] = {}
+        self._recent: list[Pack] = []
+
+    def problems(self, record: Record, *, digests: bool = True) -> dict[str, str]:
+        """What is wrong with each damaged tensor of a checkpoint."""
+        found: dict[str, str] = {}
+        for name, part in record.parts.items():
+            prefix = "" if name == "weights" else f"{name}:"
+            try:
+                packed = self._shelf.open(part["packs"])
+            except DamageError as error:
+                found[prefix or _WHOLE] = str(error)
+                continue
+            self._recent = [*packed.packs, *self._recent[:16]]  # the next record shares them
+            for pack in packed.packs:
+                for tensor, problem in self._check(pack, digests).items():
+                    if packed.owner(tensor) is pack:
+                        found[prefix + tensor] = problem
+            if not prefix and fingerprint(packed.specs, packed.digests()) != record.fingerprint:
+                found[_WHOLE] = "its packs do not add up to its fingerprint"
+        return found
+
+    def _check(self, pack: Pack, digests: bool) -> dict[str, str]:
+        ref: PackRef = pack.ref
+        if tuple(ref) not in self._known:
+            self._known[tuple(ref)] = dict(_bad_indexes(pack)) | dict(_bad_tensors(pack, digests))
+        return self._known[tuple(ref)]
+
+
+def _bad_indexes(pack: Pack) -> Iterator[tuple[str, str]]:
+    layout = pack.layout
+    for span, problem in pack.shards.bad_indexes():
+        for name, spec in layout.specs.items():
+            start = layout.offsets[name] * layout.dtype.itemsize
+            if start < span.stop and span.start < start + spec.nbytes:
+                yield name, problem
+
+
+def _bad_tensors(pack: Pack, digests: bool) -> Iterator[tuple[str, str]]:
+    packed = Packed([pack])
+    try:
+        if not digests:
+            pack.shards.read_through()
+            return
+        computed = packed.compute_digests()
+    except DamageError:  # go over it again, a tensor at a time, to name them
+        for name, spec in packed.specs.items():
+            try:
+                for block in plan({name: spec}):
+                    packed.read(block)
+            except DamageError as error:
+                yield name, str(error)
+        return
+    for name, digest in computed.items():
+        if digest != pack.digest(name):
+            yield name, "its values do not match their digest"
+
+
+def verify(archive: Archive, folders: Sequence[str] | None, repair: bool) -> Verification:
+    """Check these runs, or the whole store. Repair deletes nothing."""
+    report = Verification()
+    with suppress(DamageError):
+        archive.require()
+    if repair:
+        archive.storage.prepare()
+    listings = [x for folder in folders or [RUNS] for x in archive.list(folder)]
+    for path, expected in _groups(archive, listings).items():
+        _check_document(archive, path, expected, repair, report)
+    with progress("verifying", sum(len(listing.newest) for listing in listings)) as advance:
+        for listing in listings:
+            _verify_run(archive, listing.folder, repair, report, advance)
+    if folders is None:
+        known = {listing.id for listing in archive.list()} | {DOCUMENT}
+        for run_id in sorted(set(archive.storage.children(PACKS)) - known):
+            report.notes.append(f"{PACKS}/{run_id} holds the packs of a run that has no records.")
+    if repair:
+        index.create(archive.storage.index_path)
+    return report
+
+
+def _groups(archive: Archive, listings: Sequence[Listing]) -> dict[str, bytes]:
+    """The documents whose content is fixed. A kill can leave a folder unmade, but never bare."""
+    paths = [RUNS, PACKS, CACHE]
+    for listing in listings:
+        paths += [listing.folder.rpartition("/")[0], listing.folder]
+        paths += [listing.packs_folder, listing.cache_folder, *map(folder_of, listing.marks)]
+    groups = {path: GROUP for path in paths if archive.storage.children(path)}
+    return {ROOT: ROOT_DOCUMENT, **groups}
+
+
+def _check_document(
+    archive: Archive, path: str, expected: bytes, repair: bool, report: Verification
+) -> None:
+    key = f"{path}/{DOCUMENT}"
+    try:
+        problem = None if archive.storage.get(key) == expected else "is damaged"
+    except FileNotFoundError:
+        problem = "is missing" if archive.storage.children(path) else None
+    if problem:
+        if repair:
+            archive.storage.put(key, [expected])
+        report.damage.append(Damage(None, None, (), f"{key} {problem}", repair))
+
+
+def _verify_run(
+    archive: Archive, folder: str, repair: bool, report: Verification, advance: Advance
+) -> None:
+    storage, found = archive.storage, survey(archive, folder)
+    run, listing = found.run, found.run.listing
+    checker = PackChecker(Shelf(storage, listing.packs_folder))
+    records = {record.sequence: record for record in run.records}
+    for sequence, entry in listing.newest.items():
+        damage = None
+        if (record := records.get(sequence)) is None:
+            damage = Damage(run.name, f"{run.name}, record {sequence}", (), run.damage[entry])
+        elif problems := checker.problems(record):
+            tensors = [name for name in problems if name != _WHOLE]
+            damage = Damage(
+                run.name, label(record), tensors, some(dict.fromkeys(problems.values()), 3)
+            )
+        report.checkpoints += 1
+        advance(1)
+        if damage and storage.exists(entry.key):  # else it was pruned or compacted meanwhile
+            if repair:
+                storage.publish(listing.mark_path(sequence, "aside"), GROUP)
+            report.damage.append(replace(damage, repaired=repair))
+    for entry in listing.claims.values():
+        if entry in run.damage:
+            if repair:
+                storage.put(entry.key, [Claim.unknown().encode(folder_of(entry))])
+            report.damage.append(Damage(run.name, None, (), run.damage[entry], repair))
+    if listing.aside:
+        report.notes.append(f"run {run.name!r} has {len(listing.aside)} checkpoints set aside.")
+    if unused := found.unused():
+        report.notes.append(
+            f"run {run.name!r} has packs that no record names, left by an interruption or by a "
+            f"deleted record: {some(sorted(unused), 5)}. `ckpt prune` removes them."
+        )
+    for name in storage.children(listing.cache_folder):
+        if name.count("-") == 1:
+            try:
+                read_cached(archive, f"{listing.cache_folder}/{name}").compute_digests()
+            except (DamageError, FileNotFoundError):
+                report.notes.append(
+                    f"run {run.name!r} has damaged cached predictions, which will be made again."
+                )

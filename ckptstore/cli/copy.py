@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptstore.cli import options as shared
+from ckptstore.cli.output import emit
+from ckptstore.tables import text_table
+
+if TYPE_CHECKING:
+    from ckptstore.store import Store
+
+
+@click.command("copy")
+@click.argument(
+    "runs", metavar="RUN...", nargs=-1, required=True, shell_complete=shared.complete_runs
+)
+@click.option("--to", metavar="STORE", required=True, help="The folder or bucket URL to copy to.")
+@shared.store_option
+@shared.json_option
+def command(store: Store, runs: tuple[str, ...], to: str, as_json: bool) -> None:
+    """Copy runs to another store, verified.
+
+    Copying again adds only what is missing, so it also resumes an interrupted copy.
+
+    \b
+    Example:
+      ckpt copy 'cnn*' --to s3://my-bucket/runs
+    """
+    rows = [asdict(result) for result in store.copy(*runs, to=to)]
+    emit(as_json, rows, text_table(rows))

@@ -1,0 +1,127 @@
+"""Options that mean the same in every command."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+import ckptstore
+from ckptstore.errors import CkptError
+from ckptstore.notices import notice
+
+if TYPE_CHECKING:
+    from ckptstore.store import Store
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def complete_runs(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    with suppress(CkptError):
+        runs = ckptstore.open(ctx.params.get("store")).runs()
+        return [run.name for run in runs if run.name.startswith(start)]
+    return []
+
+
+def complete_checkpoints(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    runs = complete_runs(ctx, param, start.partition(":")[0])
+    references = (f"{run}:{where}" for run in runs for where in ("best", "last"))
+    return [reference for reference in references if reference.startswith(start)]
+
+
+def complete_strategies(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    from ckptstore import registry
+
+    return [name for name in registry.names() if name.startswith(start)]
+
+
+def say_which(names: list[str]) -> None:
+    """For a command that was given no --run."""
+    notice(f"using run{'s' * (len(names) > 1)} {', '.join(map(repr, names))}.")
+
+
+def _open_store(ctx: click.Context, param: click.Parameter, location: str | None) -> "Store":
+    return ckptstore.open(location)
+
+
+def _connect(ctx: click.Context, param: click.Parameter, address: str | None) -> Executor | None:
+    if address is None or ctx.resilient_parsing:
+        return None
+    from ckptstore.dask import connect
+
+    return ctx.with_resource(connect(address))
+
+
+def _all(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def apply(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+store_option = click.option(
+    "--store",
+    metavar="STORE",
+    callback=_open_store,
+    help="A folder or a bucket URL.  [default: $CKPT_STORE, or ./ckpt-store]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+run_option = click.option(
+    "--run",
+    "runs",
+    metavar="RUN",
+    multiple=True,
+    shell_complete=complete_runs,
+    help="A run's name or a glob; repeat it for more.  [default: the latest run]",
+)
+ranking_options = _all(
+    click.option("--metric", metavar="NAME", help="Rank by this.  [default: the validation loss]"),
+    click.option(
+        "--mode",
+        type=click.Choice(["min", "max"]),
+        help="Whether a lower or a higher metric is better, if that is not known.",
+    ),
+)
+model_options = _all(
+    click.option(
+        "--model",
+        metavar="FILE.py:FACTORY",
+        help="Builds the model, if the store cannot: for custom layers and torch modules.",
+    ),
+    click.option("--task", metavar="TASK", help="What is predicted, if the loss does not tell."),
+    click.option(
+        "--outputs", metavar="KIND", help="What the outputs are, if the loss does not tell."
+    ),
+    click.option("--batch-size", type=click.IntRange(min=1), help="Samples to run at a time."),
+    click.option(
+        "--recalibrate", metavar="DATA", help="Recompute BatchNorm statistics on these inputs."
+    ),
+)
+data_option = click.option(
+    "--data",
+    metavar="VAL",
+    help="Validation data: an .npz or FILE.py:FUNCTION.  [default: what --save-validation kept]",
+)
+output_option = click.option(
+    "-o",
+    "--output",
+    metavar="OUT",
+    type=click.Path(path_type=Path),
+    help="Where to write. The ending chooses the format.",
+)
+cluster_option = click.option(
+    "--cluster",
+    "executor",
+    metavar="ADDRESS",
+    callback=_connect,
+    help="Do the work on this Dask scheduler's workers.",
+)
+vote_option = click.option(
+    "--vote",
+    type=click.Choice(["soft", "weighted", "hard", "stacked"]),
+    help="How a vote combines predictions.  [default: the strategy's own rule]",
+)

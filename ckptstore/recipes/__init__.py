@@ -1,0 +1,1 @@
+"""Members and how to combine them: what a strategy returns."""

@@ -1,0 +1,48 @@
+"""Keeping secrets out of stores, messages and reports."""
+
+import os
+import re
+from collections.abc import Iterable
+
+_HIDDEN = "***"
+_SECRET_NAME = re.compile(
+    r"(?:^|[-_.])(?:(?:api|access|secret|private|account|auth|master|wandb)[-_]?key(?:[-_]?id)?"
+    r"|key|(?:auth|access)?token|secret|passw(?:or)?d|pass|pwd|credentials?|auth|sas|signature"
+    r"|connection[-_]string)$",
+    re.IGNORECASE,
+)
+_ASSIGNMENT = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*|\s+)(?=("[^"]*"|'[^']*'|[^\s,]+))""")
+_PATTERNS = [
+    (re.compile(r"(?<=://)[^\s@?]*:[^\s@?]*@|(?<=://)[^\s/@?]{20,}@"), f"{_HIDDEN}@"),
+    (re.compile(r"""(://[^\s?]*)\?[^\s"')]+"""), rf"\1?{_HIDDEN}"),
+    (re.compile(r"\b(?:hf_|ghp_|sk-|AKIA|ASIA)[A-Za-z0-9_-]{16,}|(?<=Bearer )\S+"), _HIDDEN),
+]
+_NOT_SECRET = {"PWD", "OLDPWD"}
+
+
+def redact(text: str) -> str:
+    """Hide URL credentials, well-known tokens and the values of secret environment variables."""
+    for name, value in list(os.environ.items()):
+        if len(value) >= 8 and name not in _NOT_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(value, _HIDDEN)
+    for pattern, replacement in _PATTERNS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def redact_command(command: Iterable[str]) -> list[str]:
+    """Also hide the values of options such as `--api-key X` and `PASSWORD=X`."""
+    words, hide_next = [], False
+    for word in map(str, command):
+        words.append(_HIDDEN if hide_next else _redact_assignments(redact(word)))
+        hide_next = bool(re.fullmatch(r"-[\w.-]+", word) and _SECRET_NAME.search(word))
+    return words
+
+
+def _redact_assignments(word: str) -> str:
+    # One word may be a whole shell command or a piece of JSON.
+    for match in reversed(list(_ASSIGNMENT.finditer(word))):
+        name, joiner = match[1], match[2]
+        if _SECRET_NAME.search(name) and (joiner.strip() or name.startswith("-")):
+            word = word[: match.start(3)] + _HIDDEN + word[match.end(3) :]
+    return word

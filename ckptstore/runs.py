@@ -1,0 +1,58 @@
+"""A run at a glance."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ckptstore.archive.catalog import Named
+from ckptstore.archive.contents import checkpoints
+from ckptstore.archive.records import current
+from ckptstore.archive.root import Archive
+from ckptstore.errors import CkptError
+from ckptstore.history import History
+from ckptstore.metrics import Mode
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    """Its plain name if it is the newest with that name, and otherwise its exact name."""
+    exact_name: str
+    """NAME@SUFFIX, which never comes to mean another run."""
+    id: str
+    family: str | None
+    """Siblings share it."""
+    state: str
+    """finished, interrupted, recording, compacting, copying, damaged, or open on another host."""
+    command: Sequence[str]
+    updated: float
+    compacted: bool
+    history: History
+    """Empty while the run is damaged."""
+
+    def row(self, metric: str | None = None, mode: Mode | None = None) -> dict[str, Any]:
+        best: dict[str, Any] = {"metric": None, "best": None, "best_epoch": None}
+        with suppress(CkptError):
+            ranked = History(self.history, metric, mode)
+            checkpoint, metric = ranked.best()[0], ranked.metric
+            best.update(metric=metric, best=checkpoint.metrics[metric], best_epoch=checkpoint.epoch)
+        names = ("exact_name", "id", "family", "state", "command", "updated", "compacted")
+        facts = {name: getattr(self, name) for name in names}
+        return {"run": self.name, "checkpoints": len(self.history), **best, **facts}
+
+
+def summarise(archive: Archive, named: Named) -> Run:
+    run = named.run
+    records = [] if run.damaged else current(run.records)
+    return Run(
+        name=named.name,
+        exact_name=run.exact_name,
+        id=run.listing.id,
+        family=next((record.family for record in run.generations.values()), None),
+        state="damaged" if run.damaged else run.state,
+        command=run.command,
+        updated=named.updated,
+        compacted=bool(records) and all(record.compacted for record in records),
+        history=History(checkpoints(archive, run, records, named.name)),
+    )
