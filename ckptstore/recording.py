@@ -239,7 +239,7 @@ class Recording:
     def _discard_staged(self) -> None:
         staged, writer, self._staged = self._staged, self._writer, None
         if staged and writer:
-            self._line.submit(lambda: staged.draft and writer.discard(staged.draft))
+            self._line.submit(lambda: writer.discard(staged.draft) if staged.draft else None)
 
     def _raise_failures(self) -> None:
         if count := len(self._failures):

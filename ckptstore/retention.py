@@ -52,7 +52,7 @@ class Rules:
 
 
 def parse_rules(text: str) -> Rules:
-    """Read `best=5,last=2,every=10`. With a best rule, `lks` defaults to what that strategy needs."""
+    """Read `best=5,last=2,every=10`. A best rule also keeps what lks needs, by default."""
     counts: dict[str, int] = {}
     for rule in str(text).split(","):
         match = re.fullmatch(r"\s*(best|last|every|lks)\s*=\s*([0-9]{1,9})\s*", rule.lower())

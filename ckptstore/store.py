@@ -87,10 +87,11 @@ class Store:
         rules = None if keep is None else parse_rules(keep)
         folder, start = None, None
         if _is_first_rank():
+            named = None
             if isinstance(resume, Checkpoint):
-                [named], start = self._select(resume.exact_run), resume.sequence
-            else:
-                named = resume and self._archive.exists() and catalog.by_name(self._archive, name)
+                named, start = self._select(resume.exact_run)[0], resume.sequence
+            elif resume and self._archive.exists():
+                named = catalog.by_name(self._archive, name)
             if named:
                 name, folder = named.run.require_whole().name, named.run.listing.folder
             else:

@@ -18,6 +18,12 @@ class Place(NamedTuple):
 
 
 class Timeline:
+    epoch: int | None
+    step: int | None
+    _cycle: int
+    _rate: float | None
+    _rate_has_fallen: bool
+
     def __init__(self, records: Sequence[Record], start: int | None, ordered: bool) -> None:
         """Continue after `records`, or after the one whose sequence number is `start`."""
         self._ordered = ordered

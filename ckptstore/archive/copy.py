@@ -50,7 +50,7 @@ def copy(source: Archive, named: Named, target: Archive) -> Copy:
                         delete_records(target, folder, [record.sequence])
                         raise DamageError(
                             f"the copy of {label(record)} did not read back: "
-                            f"{next(iter(problems.values()))}. Check the target's disk and copy again."
+                            f"{next(iter(problems.values()))}. Check the target and copy again."
                         )
                     copied, before = copied + 1, contents.part("weights")
                 advance(1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import xxhash
 
 from ckptstore.archive.packs import Pack, Packed, Shelf
-from ckptstore.tensors import Slice, Tensors, as_bytes, by_dtype
+from ckptstore.tensors import Slice, Spec, Tensors, as_bytes, by_dtype
 
 LONGEST_CHAIN = 15
 _PROBE_FROM = 1 << 18
@@ -51,7 +51,8 @@ def write_part(
     allowance = before.allowance if before else 0.0
     allowance += _MOVING_ALLOWANCE * sum(spec.nbytes for spec in changed.values())
 
-    packs, moved = [], {}
+    packs: list[Pack] = []
+    moved: dict[str, Spec] = {}
     for pack, names in kept.items():
         specs = {name: tensors.specs[name] for name in names}
         live = sum(spec.nbytes for spec in specs.values())

@@ -68,7 +68,7 @@ class StoredRun:
 
     @property
     def state(self) -> str:
-        """finished, interrupted, what its writer is doing, or open if that is on another machine."""
+        """finished, interrupted, what its writer is doing, or open if that is on another host."""
         writer = self.listing.last_writer
         if writer in self.listing.closed:
             return "finished"

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -33,7 +33,7 @@ def command(
     checkpoint = store.checkpoint(reference, metric=metric, mode=mode)
     weights, blueprint = checkpoint.weights, checkpoint.blueprint
     labels = blueprint.facts.get("labels", {})
-    tensors = []
+    tensors: list[dict[str, Any]] = []
     for name in weights:
         shape, dtype = weights.specs[weights.aliases.get(name, name)]
         tensors.append(
@@ -47,7 +47,7 @@ def command(
         "time": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(checkpoint.time)),
         "metrics": None,
         "framework": framework,
-        "weights": f"{values:,} values in {len(weights.specs)} tensors, {byte_size(weights.nbytes)}",
+        "weights": f"{values:,} values, {len(weights.specs)} tensors, {byte_size(weights.nbytes)}",
     }
     pairs = [(k, v) for k, v in [*facts.items(), *checkpoint.metrics.items()] if v is not None]
     width = max(len(cell(name)) for name, _ in pairs)

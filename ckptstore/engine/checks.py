@@ -11,7 +11,6 @@ from ckptstore.engine.combined import Member, signatures
 from ckptstore.errors import NotApplicableError, some
 from ckptstore.tensors import Slice, Tensors
 
-_VOTE = "Combine their predictions instead, with ce or rie."
 _SCALE = re.compile(r"scale|absmax|SCB|quant_state", re.IGNORECASE)
 _LORA_A = re.compile(r"(lora_(?:embedding_)?)A(?=\.|$)")
 _SAMPLED_TENSORS = 12
@@ -104,5 +103,6 @@ def _check_lora(differing: set[str]) -> None:
         if partner != name and partner in differing:
             raise NotApplicableError(
                 f"{name!r} and {partner!r} are LoRA factors, and the product of their means is not "
-                f"the mean of their products. Merge the adapters into the weights first. Or: {_VOTE}"
+                "the mean of their products. Merge the adapters into the weights first, or vote "
+                "with --strategy ce."
             )

@@ -103,7 +103,8 @@ def _framework_of(model: Any) -> str:
             "this is a legacy tf_keras model. Save it with ModelCheckpoint, then run `ckpt import`."
         )
     raise CkptError(
-        f"expected a Keras model, a torch module or a mapping of arrays, not {type(model).__name__}."
+        "expected a Keras model, a torch module or a mapping of arrays, "
+        f"not {type(model).__name__}."
     )
 
 
