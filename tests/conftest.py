@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 import ckptstore
 from ckptstore.cli import main
 
+pytest_plugins = ["tests.servers"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
