@@ -62,6 +62,7 @@ class Recording:
         """How many checkpoints could not be written."""
         self._archive, self._keep, self._strict, self._ordered = archive, keep, strict, ordered
         self._writer = Writer(archive, folder, "recording", command) if folder else None
+        self.exact_name = self._writer.run.exact_name if self._writer else name
         records = self._writer.run.records if self._writer else []
         self._family = records[-1].family if records else family or os.urandom(8).hex()
         self._timeline = Timeline(records, start, ordered)
