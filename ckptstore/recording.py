@@ -14,7 +14,7 @@ from ckptstore import background, models
 from ckptstore.archive.garbage import collect, delete_records, remove_run
 from ckptstore.archive.prune import choose
 from ckptstore.archive.records import Record
-from ckptstore.archive.root import Archive
+from ckptstore.archive.root import SUFFIX_LENGTH, Archive
 from ckptstore.archive.writer import Draft, Writer
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.metrics import Mode, plain_metrics
@@ -62,7 +62,7 @@ class Recording:
         """How many checkpoints could not be written."""
         self._archive, self._keep, self._strict, self._ordered = archive, keep, strict, ordered
         self._writer = Writer(archive, folder, "recording", command) if folder else None
-        self.exact_name = self._writer.run.exact_name if self._writer else name
+        self.exact_name = f"{name}@{folder[-SUFFIX_LENGTH:]}" if folder else name
         records = self._writer.run.records if self._writer else []
         self._family = records[-1].family if records else family or os.urandom(8).hex()
         self._timeline = Timeline(records, start, ordered)
