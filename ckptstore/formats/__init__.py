@@ -5,6 +5,7 @@ Each module has `read(path)`, a context manager that gives a `SavedModel` with l
 """
 
 import importlib
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from os import PathLike
@@ -15,6 +16,8 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError
 from ckptstore.formats.atomic import replacing, replacing_folder
 from ckptstore.formats.base import SavedModel
+from ckptstore.formats.keras_config import misloaded_layer
+from ckptstore.formats.reading import explained
 
 # The first ending that matches wins.
 _WRITERS = {
@@ -62,8 +65,6 @@ def write(path: str | PathLike[str], saved: SavedModel) -> Path:
 @contextmanager
 def read(path: str | PathLike[str]) -> Iterator[SavedModel]:
     """Open a saved model. Its weights are read on demand, until the context ends."""
-    from ckptstore.formats.reading import explained
-
     path = Path(path).expanduser()
     if not path.exists():
         raise CkptError(f"there is no {str(path)!r}. Check the path.")
@@ -104,7 +105,8 @@ def natural_ending(blueprint: Blueprint) -> str:
     if layout := blueprint.facts.get("layout"):
         return {"legacy_h5": ".h5", "tensorflow": ""}[layout]
     if blueprint.framework == "keras":
-        return ".keras" if "config.json" in blueprint.files else ".weights.h5"
+        config = blueprint.files.get("config.json")
+        return ".keras" if config and not misloaded_layer(json.loads(config)) else ".weights.h5"
     endings = {"torch": ".pt", "lightning": ".ckpt", "transformers": ""}
     return endings.get(blueprint.framework, ".npz")
 

@@ -12,6 +12,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from ckptstore.archive.folder import _sync as sync_file
+from ckptstore.archive.folder import _sync_folder as sync_folder
 from ckptstore.errors import CkptError, StorageError, some
 
 MANIFEST = ".ckptstore-export.json"
@@ -146,15 +148,8 @@ def _contents(folder: Path) -> list[str]:
 
 
 def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
-    try:
-        if sys.platform == "darwin":
-            import fcntl
-
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        else:
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    if path.is_dir():
+        sync_folder(str(path))
+    else:
+        with path.open("r+b") as file:
+            sync_file(file.fileno())

@@ -68,7 +68,7 @@ class Layout:
 
 
 def _check_names(weights: Tensors) -> None:
-    groups = set()
+    groups: set[str] = set()
     for name in weights:
         parts = name.split("/")
         if "" in parts or "." in parts or "\0" in name:

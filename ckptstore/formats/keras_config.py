@@ -1,8 +1,54 @@
-"""What a Keras model's JSON config tells, without Keras."""
+"""Keras's JSON description of a model, read without Keras."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+Config = Mapping[str, Any]
 
-def facts(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {}
+
+def uncompiled(text: bytes) -> dict[str, Any]:
+    """The config without `compile_config`, which makes Keras look for an optimizer's state."""
+
+    def drop(node: dict[str, Any]) -> dict[str, Any]:
+        if "class_name" in node:
+            node.pop("compile_config", None)
+        return node
+
+    return json.loads(text, object_hook=drop)
+
+
+def with_losses(config: Config, compiled: Config | None) -> bytes:
+    """A config as a blueprint keeps it. Of what `compile` was given, only the losses stay.
+
+    They tell how to score the outputs. The rest holds the learning rate of the moment, and would
+    make every checkpoint's blueprint differ.
+    """
+    kept = uncompiled(json.dumps(config).encode())
+    if compiled and compiled.get("loss"):
+        kept["compile_config"] = {name: compiled.get(name) for name in ("loss", "loss_weights")}
+    return json.dumps(kept).encode()
+
+
+def misloaded_layer(config: Config) -> str | None:
+    """A layer that Keras would not rebuild as one, because several nested models share it."""
+    uses: dict[tuple[str, str], list[tuple[Config, Config]]] = {}
+    for model, layer in _layers(config):
+        if layer.get("class_name") != "InputLayer":
+            key = (layer.get("class_name", ""), layer["config"].get("name", ""))
+            uses.setdefault(key, []).append((model, layer))
+    for (_, name), found in uses.items():
+        ids = {layer.get("shared_object_id") for _, layer in found}
+        is_shared = len({id(model) for model, _ in found}) > 1 and ids != {None}
+        # Sharing survives only if the first use is marked too, and needs no node numbers.
+        if is_shared and (len(ids) > 1 or found[0][0].get("class_name") != "Sequential"):
+            return name
+    return None
+
+
+def _layers(model: Config) -> Iterator[tuple[Config, Config]]:
+    layers = model.get("config", {}).get("layers")
+    for layer in layers if isinstance(layers, list) else ():
+        if isinstance(layer, dict) and isinstance(layer.get("config"), dict):
+            yield model, layer
+            yield from _layers(layer)

@@ -7,6 +7,7 @@ order is kept in the blueprint, and an export is a legacy file again.
 
 import json
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -44,8 +45,14 @@ def parse(source: Hdf5) -> SavedModel:
     facts = {"layout": "legacy_h5", "version": marks.get("keras_version")}
     if "model_config" in root:
         files[_CONFIG] = text(root["model_config"]).encode()
-        training = json.loads(text(root.get("training_config", "null")))
-        facts |= keras_config.facts(json.loads(files[_CONFIG]) | {"compile_config": training})
+        training = json.loads(text(root.get("training_config", "null")), object_hook=_as_loss)
+        config = json.loads(files[_CONFIG])
+        # Given the module of the outermost class, Keras 3 builds the layers inside as legacy ones.
+        if config["class_name"] == "Sequential":
+            files["config.json"] = keras_config.with_losses(config | {"module": "keras"}, training)
+        elif config["class_name"] in ("Functional", "Model"):
+            outermost = {"module": "keras.src.models.functional", "class_name": "Functional"}
+            files["config.json"] = keras_config.with_losses(config | outermost, training)
     recipe = json.loads(text(root.get(RECIPE_KEY, "null")))
     return SavedModel(weights, Blueprint("keras", files, facts), recipe)
 
@@ -75,6 +82,13 @@ def write(path: Path, saved: SavedModel) -> None:
     weights = FileTensors().include(saved.weights, lambda name: prefix + name)
     with open_output(path) as file:
         Layout(weights, annotate).write(file)
+
+
+def _as_loss(node: dict[str, Any]) -> dict[str, Any]:
+    """A legacy loss as Keras 3 describes one: with its module, and no `auto` reduction."""
+    if "class_name" in node:
+        return {"module": "keras.losses"} | node
+    return {key: v for key, v in node.items() if key != "fn" and (key, v) != ("reduction", "auto")}
 
 
 def _weights_group(file: h5py.File) -> h5py.Group:

@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
 
+from ckptstore import models
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, some
 from ckptstore.formats import keras_legacy
@@ -26,17 +28,33 @@ _OPTIMIZER = re.compile(
 
 def write(path: Path, saved: SavedModel) -> None:
     with open_output(path) as file:
-        layout(saved).write(file)
+        layout(modernised(saved)).write(file)
+
+
+def modernised(saved: SavedModel) -> SavedModel:
+    """Weights from a legacy file under Keras 3's names, which only the built model can tell."""
+    older = saved.blueprint.facts.get("layout")
+    if older is None:
+        return saved
+    if "config.json" not in saved.blueprint.files:
+        remedy = "Export to .h5" if older == "legacy_h5" else "Export to a folder"
+        raise CkptError(
+            "these weights came in an older format, whose names Keras 3's files do not use. "
+            f"{remedy}, which loads as the imported files did."
+        )
+    try:
+        runner = models.runner(saved.blueprint)
+        runner.load(saved.weights)
+    except CkptError as error:
+        raise CkptError(
+            "these legacy weights cannot be converted, because Keras is missing or cannot rebuild "
+            "the model. Export to .h5, which loads as the imported files did."
+        ) from error
+    weights, blueprint = models.capture(runner.model)
+    return replace(saved, weights=weights, blueprint=blueprint)
 
 
 def layout(saved: SavedModel) -> Layout:
-    if older := saved.blueprint.facts.get("layout"):
-        remedy = "Export to .h5" if older == "legacy_h5" else "Export to a folder"
-        raise CkptError(
-            f"these weights came in an older format, whose names Keras 3's files do not use. "
-            f"{remedy}, which loads as the imported files did."
-        )
-
     def annotate(file: h5py.File) -> None:
         if saved.recipe is not None:
             file.attrs[RECIPE_KEY] = json.dumps(saved.recipe, default=str)
@@ -110,7 +128,7 @@ def _quantized(weights: Tensors) -> list[str]:
         specs = list(variables.values())
         packed = any(s.dtype.name in ("int8", "uint8") and len(s.shape) > 1 for s in specs)
         if packed and any(s.dtype.kind not in "biu" for s in specs):
-            found += variables
+            found += list(variables)[:: 2 if len(specs) == 3 else 1]  # of three, one is the bias
         # float8 training ends a layer with three pairs of a scale and its history.
         elif len(specs) > 6 and [len(s.shape) for s in specs[-6:]] == [0, 1] * 3:
             found += list(variables)[-6:]

@@ -17,7 +17,7 @@ _WEIGHTS = "model.weights.h5"
 
 
 def write(path: Path, saved: SavedModel) -> None:
-    layout = keras_weights.layout(saved)
+    saved = keras_weights.modernised(saved)
     files = saved.blueprint.files
     if saved.blueprint.framework != "keras":
         raise CkptError("only a Keras model can be a .keras file. Export to .safetensors or .npz.")
@@ -26,8 +26,12 @@ def write(path: Path, saved: SavedModel) -> None:
             "a .keras file needs the architecture, and this run has only weights. "
             "Export to .weights.h5, and load that with model.load_weights."
         )
-    config = json.loads(files["config.json"])
-    config.pop("compile_config", None)  # Keras would warn that the optimizer's state is missing
+    config = keras_config.uncompiled(files["config.json"])
+    if shared := keras_config.misloaded_layer(config):
+        raise CkptError(
+            f"layer {shared!r} is shared between nested models, which Keras cannot load from a "
+            ".keras file. Export to .weights.h5, and load that with model.load_weights."
+        )
     metadata = json.loads(files.get("metadata.json", b"{}"))
     if saved.recipe is not None:
         metadata[RECIPE_KEY] = saved.recipe
@@ -35,6 +39,7 @@ def write(path: Path, saved: SavedModel) -> None:
         "metadata.json": json.dumps(metadata, default=str).encode(),
         "config.json": json.dumps(config).encode(),
     } | {_inside(name): data for name, data in files.items() if name.startswith("assets/")}
+    layout = keras_weights.layout(saved)
     with zips.writing(path) as archive:
         for name, data in members.items():
             with zips.create(archive, name, len(data)) as member:
@@ -62,10 +67,9 @@ def read(path: Path) -> Iterator[SavedModel]:
         version = metadata.get("keras_version")
         files["metadata.json"] = json.dumps({"keras_version": version}).encode()
         config = json.loads(files["config.json"])
-        facts = {**saved.blueprint.facts, "version": version, **keras_config.facts(config)}
-        config.pop("compile_config", None)  # it holds the learning rate of the moment
-        files["config.json"] = json.dumps(config).encode()
-        yield replace(saved, blueprint=Blueprint("keras", files, facts))
+        files["config.json"] = keras_config.with_losses(config, config.get("compile_config"))
+        blueprint = Blueprint("keras", files, {**saved.blueprint.facts, "version": version})
+        yield replace(saved, blueprint=blueprint, recipe=metadata.get(RECIPE_KEY))
 
 
 def _wanted(name: str) -> bool:
