@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.dtypes import is_inexact
+from ckptstore.engine.combined import Averaged
 from ckptstore.engine.rounding import round_into
 from ckptstore.tensors import Buffered, Overlay, Tensors
 
@@ -20,18 +20,13 @@ class RunningMean:
         self._summed: set[Checkpoint] = set()
         self._sums: dict[str, np.ndarray] = {}
 
-    def of(self, members: Sequence[Checkpoint]) -> Tensors | None:
-        """The engine's mean of members that it has found to match; None leaves it to the engine."""
-        views = {member: member.weights for member in members}
-        latest = views[max(members, key=lambda member: member.order)]
-        specs = {
-            name: spec
-            for name, spec in latest.specs.items()
-            if is_inexact(spec.dtype) and len({view.digest(name) for view in views.values()}) > 1
-        }
+    def of(self, members: Sequence[Checkpoint], average: Averaged) -> Tensors:
+        """The values of `average`, the plain mean of `members`, which keeps the odd cases."""
+        views = {c: member.weights for c, member in zip(members, average.members, strict=True)}
+        specs = {name: spec for name, spec in average.specs.items() if name in average.varying}
         # Only narrow floats add up in float64 with room to spare, so that order does not matter.
         if len(views) < len(members) or any(spec.dtype.itemsize > 4 for spec in specs.values()):
-            return None
+            return average
         *kept, final = members
         summed, self._summed = self._summed, set()  # a read that fails leaves no half-made sum
         if not summed or not summed <= set(kept) or self._sums.keys() != specs.keys():
@@ -47,6 +42,6 @@ class RunningMean:
             for (name, start, stop), values in views[final].pieces(specs):
                 total = self._sums[name][start:stop] + values.astype(np.float64)
                 if not np.isfinite(total).all():
-                    return None
-                round_into(total / len(members), mean[name].reshape(-1)[start:stop])
-        return Overlay(latest, mean)
+                    return average
+                round_into(mean[name].reshape(-1)[start:stop], total / len(members))
+        return Overlay(average, mean)

@@ -15,7 +15,6 @@ from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key
 from ckptstore.evaluation.tasks import Predicted
 from ckptstore.recipes.vote import Model, job_for
-from ckptstore.recipes.weights import Average
 from ckptstore.runtime import Runtime
 from ckptstore.tensors import Arrays, Tensors, hash_text
 
@@ -55,20 +54,8 @@ class PredictionCache:
 
     def key(self, model: Model) -> str:
         """Equal for models that predict the same."""
-        weights: Hashable
-        if isinstance(model, Checkpoint):
-            weights = model.fingerprint
-        elif isinstance(model, Average) and model.checkpoints == list(
-            zip(model.members, model.coefficients, strict=True)
-        ):
-            # The same members in another order are the same model, and a mean of one is that one.
-            parts = sorted((c.fingerprint, share) for c, share in model.checkpoints)
-            several = len({fingerprint for fingerprint, _ in parts}) > 1
-            weights = (*parts, model.latest.fingerprint) if several else parts[0][0]
-        else:
-            weights = model.using(Runtime()).fingerprint
         recalibration = None if isinstance(model, Checkpoint) else self._recalibration
-        return hash_text(weights, self._architecture(model), recalibration)
+        return hash_text(model.fingerprint, self._architecture(model), recalibration)
 
     @cached_property
     def _predictor(self) -> Predictor:

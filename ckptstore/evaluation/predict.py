@@ -2,9 +2,10 @@
 
 import json
 import math
+import pickle
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from ckptstore.batches import concatenate
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.data import Data, load_function, open_data
+from ckptstore.engine.combined import Averaged
 from ckptstore.engine.running import RunningMean
 from ckptstore.errors import CkptError
 from ckptstore.evaluation.identity import function_key
@@ -69,9 +71,11 @@ class Predictor:
         if self.runtime.executor is None:
             results = (self._run(job, datasets) for job in jobs)
         else:
+            from cloudpickle import dumps  # a factory or a merge function may be a closure
+
             size = math.ceil(len(jobs) / _TASKS) or 1
-            groups = [jobs[start : start + size] for start in range(0, len(jobs), size)]
-            task = partial(_on_worker, replace(self.runtime, executor=None), datasets)
+            groups = (dumps(jobs[start : start + size]) for start in range(0, len(jobs), size))
+            task = partial(_on_worker, dumps((replace(self.runtime, executor=None), datasets)))
             done = ordered_map(task, groups, _OUTSTANDING, self.runtime.executor)
             results = (result for group in done for result in group)
         with progress("predicting", len(jobs)) as advance:
@@ -79,11 +83,19 @@ class Predictor:
                 advance(1)
                 yield result
 
+    def unlabelled(
+        self, jobs: Sequence[Job], data: Data, known: Sequence[Head]
+    ) -> Iterator[Predicted]:
+        """Each job's probabilities, or its values for regression."""
+        for [outputs] in self.each(jobs, [data]):
+            heads = find_heads(outputs.blueprint, self.runtime, outputs.arrays, known=known)
+            yield Predicted.of(heads, outputs.arrays)
+
     def _run(self, job: Job, datasets: Sequence[Data]) -> list[Outputs]:
         runner = self._runner(job.source.blueprint)
         weights = job.source.weights
-        if job.mean_of:
-            weights = self._mean.of(job.mean_of) or weights
+        if job.mean_of and isinstance(weights, Averaged):
+            weights = self._mean.of(job.mean_of, weights)
         runner.load(weights)
         if job.recalibrate:
             batches = open_data(self.runtime.recalibrate).inputs(self.runtime.batch_size)
@@ -101,7 +113,7 @@ class Predictor:
     def _outputs(self, runner: models.Runner, data: Data) -> Outputs:
         batches = [runner.predict(x) for x in data.inputs(self.runtime.batch_size)]
         arrays = {}
-        for name in batches[0]:
+        for name in list(batches[0]):
             array = concatenate(f"output {name!r}", [np.atleast_1d(b.pop(name)) for b in batches])
             if len(array) != len(data):
                 raise CkptError(
@@ -121,15 +133,6 @@ def predict_weights(weights: Tensors, blueprint: Blueprint, x: Any, runtime: Run
     return unwrap(outputs.arrays)
 
 
-def predict_each(
-    jobs: Iterable[Job], x: Any, runtime: Runtime, known: Sequence[Head] = ()
-) -> Iterator[Predicted]:
-    """Each job's probabilities, or regression values, for inputs that have no labels."""
-    for [outputs] in Predictor(runtime).each(list(jobs), [open_data(x)]):
-        heads = find_heads(outputs.blueprint, runtime, outputs.arrays, known=known)
-        yield Predicted.of(heads, outputs.arrays)
-
-
 def architecture_key(blueprint: Blueprint) -> str:
     """Equal for blueprints that build the same model, though they were saved at other times."""
     files = {name: data for name, data in blueprint.files.items() if name != "metadata.json"}
@@ -145,9 +148,11 @@ def architecture_key(blueprint: Blueprint) -> str:
     return hash_text(blueprint.framework, facts, arrays.fingerprint())
 
 
-def _on_worker(
-    runtime: Runtime, datasets: Sequence[Data], jobs: Sequence[Job]
-) -> list[list[Outputs]]:
+def _on_worker(shared: bytes, group: bytes) -> list[list[Outputs]]:
+    try:
+        (runtime, datasets), jobs = pickle.loads(shared), pickle.loads(group)
+    except ImportError as error:
+        raise CkptError(f"a worker lacks {error.name}. Install it on every worker.") from None
     # A worker's thread keeps its model from one task to the next.
     key = function_key(runtime.model)
     if getattr(_worker, "key", None) != key:

@@ -71,7 +71,9 @@ class Tally:
 
     def check(self, head: Head) -> None:
         if self.rule == "hard" and head.task == "regression":
-            raise NotApplicableError("a hard vote counts classes, and regression has none. Use soft.")
+            raise NotApplicableError(
+                "a hard vote counts classes, and regression has none. Use soft."
+            )
 
     def _term(self, member: int, output: int, head: Head, predictions: np.ndarray) -> np.ndarray:
         self.check(head)
@@ -79,7 +81,9 @@ class Tally:
             return stack.term(head, member, predictions)
         if self.rule == "hard":
             chosen = _ballot(head, predictions)
-            predictions = (chosen + self.tie_break * predictions.astype(float)) / (1 + self.tie_break)
+            predictions = (chosen + self.tie_break * predictions.astype(float)) / (
+                1 + self.tie_break
+            )
         return np.multiply(predictions, self.shares[member], dtype=np.float64)
 
     def _finish(self, output: int, head: Head, total: np.ndarray) -> np.ndarray:

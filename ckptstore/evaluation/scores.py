@@ -44,7 +44,7 @@ class Target:
     def loss_name(self) -> str:
         return "mse" if self.head.task == "regression" else "log_loss"
 
-    def take(self, rows: np.ndarray) -> "Target":
+    def take(self, rows: np.ndarray | slice) -> "Target":
         return replace(self, y=self.y[rows], weights=self.weights[rows])
 
     def evidence(self, predictions: np.ndarray) -> np.ndarray:
@@ -122,7 +122,9 @@ def sample_terms(targets: Targets, predictions: Predictions) -> dict[str, np.nda
             terms[name] = np.dot(shares, [values for _, values in having])
     if {"log_loss", "mse"} <= terms.keys():
         terms = {"loss": terms["log_loss"] + terms["mse"]} | terms
-    return terms | {f"{head.name}_{n}": values for head, part in parts for n, values in part.items()}
+    return terms | {
+        f"{head.name}_{n}": values for head, part in parts for n, values in part.items()
+    }
 
 
 def by_output(
@@ -164,6 +166,8 @@ def _classes(head: Head, shape: tuple[int, ...], y: np.ndarray) -> tuple[np.ndar
             f"and found {y.shape}."
         )
     y = np.expand_dims(y.reshape(positions), axis).astype(np.float64)
+    if head.shifted:
+        y = np.concatenate([y[:, 1:], np.full_like(y[:, :1], head.ignored)], 1)
     scored = y != head.ignored
     if not np.isin(y[scored], np.arange(count)).all():
         raise CkptError(

@@ -37,12 +37,14 @@ class Head:
     loss: str | None = None
     ignored: int = -100
     """The label of a position that is not scored."""
+    shifted: bool = False
+    """Whether each position predicts the next label, as in a causal language model."""
 
     def predictions(self, raw: np.ndarray) -> np.ndarray:
         """Probabilities, or for regression the values as they are."""
-        values = raw.astype(np.float64)
         if self.task == "regression":
-            return values
+            return raw.astype(np.float64)
+        values = raw.astype(np.result_type(raw.dtype, np.float32))
         if self.outputs == "probabilities":
             if not _within_unit(values):
                 raise CkptError(
@@ -55,7 +57,7 @@ class Head:
             values = np.exp(-np.logaddexp(0, -values) if self.outputs == "logits" else values)
         if self.task == "multiclass":
             values /= values.sum(self.axis, keepdims=True)
-        return values.astype(np.float32)
+        return values.astype(np.float32, copy=False)
 
 
 class Predicted(NamedTuple):
@@ -124,7 +126,8 @@ def find_heads(
             kind = kind or (before and before.outputs) or _kind_of_data(name, task, raw, y, axis)
         weight = 1.0 if facts.get("weight") is None else float(facts["weight"])
         ignored = Head.ignored if facts.get("ignore_class") is None else facts["ignore_class"]
-        heads.append(Head(name, task, kind, axis, weight, facts.get("loss"), ignored))
+        shifted = bool(facts.get("shifted"))
+        heads.append(Head(name, task, kind, axis, weight, facts.get("loss"), ignored, shifted))
     return tuple(heads)
 
 

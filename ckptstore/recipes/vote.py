@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -9,8 +10,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
+from ckptstore.data import open_data
 from ckptstore.errors import CkptError, some
-from ckptstore.evaluation.predict import Job, predict_each
+from ckptstore.evaluation.predict import Job, Predictor
 from ckptstore.evaluation.rules import FITTED_RULES, RULES, Stack, Tally, fit_stack, fit_weights
 from ckptstore.evaluation.scores import Targets
 from ckptstore.evaluation.tasks import Head, Predicted
@@ -22,10 +24,13 @@ Model = Checkpoint | Blend
 """One set of weights."""
 
 
-class Validation(Protocol):
-    """What a vote needs of a `Holdout`."""
+class _Scorer(Protocol):
+    def for_fitting(self, members: Sequence[Any]) -> tuple[Targets, list[Predicted]]: ...
 
-    def _for_fitting(self, members: Sequence[Any]) -> tuple[Targets, list[Predicted]]: ...
+
+class _Holdout(Protocol):
+    @property
+    def scorer(self) -> _Scorer: ...
 
 
 class Vote(Recipe):
@@ -51,17 +56,20 @@ class Vote(Recipe):
         self._stacks: tuple[Stack | None, ...] = ()
         self._heads: tuple[Head, ...] = ()
 
-    def fitted(self, rule: str | None, holdout: Validation) -> Self:
+    def fitted(self, rule: str | None, holdout: _Holdout) -> Self:
         """This vote under `rule`, or under its own, fitted on the holdout if the rule needs it."""
+        return self.fitted_by(rule, holdout.scorer)
+
+    def fitted_by(self, rule: str | None, scorer: _Scorer) -> Self:
         vote = copy.copy(self)
         vote.members = tuple(
-            m.fitted(None, holdout) if isinstance(m, Vote) else m for m in self.members
+            m.fitted_by(None, scorer) if isinstance(m, Vote) else m for m in self.members
         )
         if rule is not None:
             vote.rule, vote._stacks, vote._unfitted = _checked(rule), (), rule in FITTED_RULES
         if not vote._unfitted:
             return vote
-        targets, members = holdout._for_fitting(vote.members)
+        targets, members = scorer.for_fitting(vote.members)
         vote._unfitted, vote._heads = False, members[0].heads
         if vote.rule == "weighted":
             vote._shares = tuple(fit_weights(targets, [member.arrays for member in members]))
@@ -76,14 +84,16 @@ class Vote(Recipe):
     def predict(self, x: Any) -> np.ndarray | dict[str, np.ndarray]:
         """Probabilities, or values for regression: an array, or a dict for several outputs."""
         jobs = [job_for(model, self.runtime) for model in self.models]
-        return self.tally.combine(predict_each(jobs, x, self.runtime, self._heads)).plain()
+        with closing(Predictor(self.runtime).unlabelled(jobs, open_data(x), self._heads)) as each:
+            return self.tally.combine(each).plain()
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write one `.keras` file if that is asked for and possible, or else a folder."""
-        from ckptstore.formats.vote import SavedVote, write
+        from ckptstore.formats.vote import write
+        from ckptstore.formats.vote_keras import Panel
 
-        models = tuple(self.models)
-        return write(path, SavedVote(self.tally, models, self._heads, self.runtime), self.describe())
+        panel = Panel(self.tally, self.models, self._heads, self.runtime)
+        return write(Path(path).expanduser(), panel, self.describe())
 
     def load_into(self, model: Any) -> None:
         raise CkptError(
@@ -110,7 +120,7 @@ class Vote(Recipe):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"vote": self.rule}
 
-    def _knowing(self, heads: tuple[Head, ...]) -> Self:
+    def knowing(self, heads: tuple[Head, ...]) -> Self:
         """The same vote, told what labelled data has shown its outputs to be."""
         vote = copy.copy(self)
         vote._heads = heads

@@ -1,0 +1,102 @@
+"""Whether the data and the rebuilt model are the ones that the runs were validated with."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptstore.checkpoint import Checkpoint
+from ckptstore.evaluation.scorer import Scorer
+from ckptstore.evaluation.scores import EPSILON, Target
+from ckptstore.history import History
+from ckptstore.metrics import DEFAULT_METRICS
+
+_SCORE_OF_LOSS = {
+    "sparse_categorical_crossentropy": "log_loss",
+    "categorical_crossentropy": "log_loss",
+    "binary_crossentropy": "log_loss",
+    "mean_squared_error": "mse",
+    "mean_absolute_error": "mae",
+}
+_CLOSE = 0.02  # half precision, other batch sizes and means of uneven batches stay within this
+_EXACT = 2e-4
+
+
+class Reproduction(NamedTuple):
+    checkpoint: Checkpoint
+    metric: str
+    recorded: float
+    found: float
+    sure: bool
+    """Whether the recorded loss is known to be the one that was computed here."""
+
+    def within(self, tolerance: float) -> bool:
+        return math.isclose(self.recorded, self.found, rel_tol=tolerance, abs_tol=1e-5)
+
+    @property
+    def failed(self) -> bool:
+        return not self.within(_CLOSE)
+
+    def __str__(self) -> str:
+        doubt = "" if self.sure else "the run used another loss, or "
+        return (
+            f"{self.checkpoint} does not reproduce its recorded {self.metric}: "
+            f"{self.recorded:.4g} then, {self.found:.4g} now. Either {doubt}this is not the data "
+            "it was validated on, or the preprocessing or the model differs."
+        )
+
+
+def reproduction(checkpoint: Checkpoint, scorer: Scorer) -> Reproduction | None:
+    """The recorded validation metric beside the one found now, if the two can be compared."""
+    arrays, data = scorer.predicted(checkpoint).arrays, scorer.open()
+    targets = [(target, arrays[i]) for i, target in scorer.targets.items()]
+    metric = next((name for name in DEFAULT_METRICS if name in checkpoint.metrics), "")
+    losses = [target.head.loss for target, _ in targets]
+    plain = all(loss is None or loss in _SCORE_OF_LOSS for loss in losses) and not data.penalised
+    if plain and isinstance(recorded := checkpoint.metrics.get(metric), float):
+        found = sum(_as_recorded(*pair) for pair in targets)
+        # A framework that works from logits does not clip a hopeless prediction's loss.
+        if recorded > found and any(_clipped(*pair) for pair in targets):
+            return None
+        return Reproduction(checkpoint, metric, recorded, found, None not in losses)
+    recorded = checkpoint.metrics.get("val_accuracy")
+    if len(targets) == 1 and isinstance(recorded, float) and data.truth.sample_weight is None:
+        target, predictions = targets[0]
+        if predictions.ndim == 2 and target.head.task == "multiclass":
+            found = float(target.terms(predictions)["accuracy"].mean())
+            return Reproduction(checkpoint, "val_accuracy", recorded, found, True)
+    return None
+
+
+def owners(
+    runs: Sequence[History], checks: Sequence[Reproduction | None], scorer: Scorer
+) -> list[History]:
+    """The runs that may be judged on this data. In k-fold, one's validation is others' training."""
+    hashes = [run[-1].validated_on for run in runs]
+    if len(runs) == 1 or (all(hashes) and len(set(hashes)) == 1):
+        return list(runs)
+    own = scorer.open().data.identity if any(hashes) else ""
+    if own in hashes:
+        return [run for run, found in zip(runs, hashes, strict=True) if found in (own, None)]
+    if any(check and check.within(_EXACT) for check in checks):
+        return [
+            run for run, check in zip(runs, checks, strict=True) if not (check and check.failed)
+        ]
+    return list(runs)
+
+
+def _as_recorded(target: Target, predictions: np.ndarray) -> float:
+    score = target.terms(predictions)[_SCORE_OF_LOSS.get(target.head.loss or "", target.loss_name)]
+    # Keras divides a weighted sum by the number of samples, not by the sum of their weights.
+    scale = target.weights.mean() if target.head.loss else 1
+    return float(target.head.weight * scale * score.mean())
+
+
+def _clipped(target: Target, predictions: np.ndarray) -> bool:
+    if target.head.task == "regression":
+        return False
+    truth = target.evidence(predictions)
+    if target.y.dtype.kind != "i":
+        truth = np.where(target.y > 0, truth, 1 if target.head.task == "multiclass" else 1 - truth)
+    return bool(truth.min() < EPSILON)

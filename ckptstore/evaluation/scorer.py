@@ -1,0 +1,160 @@
+"""Predictions and per-sample scores of checkpoints and recipes on one set of labelled data."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from ckptstore.checkpoint import Checkpoint
+from ckptstore.errors import NotApplicableError
+from ckptstore.evaluation.cache import PredictionCache
+from ckptstore.evaluation.labelled import Labelled
+from ckptstore.evaluation.scores import Targets, sample_terms
+from ckptstore.evaluation.tasks import Predicted
+from ckptstore.history import History
+from ckptstore.recipes.base import Recipe
+from ckptstore.recipes.vote import Model, Vote, models_of
+from ckptstore.runtime import Runtime
+
+Member = Checkpoint | Recipe
+Terms = dict[str, np.ndarray]
+"""Each sample's part of each score, the loss first."""
+
+
+class Scorer:
+    """Opens nothing until it is used. Its parts, and its views of other data, share one cache."""
+
+    def __init__(self, history: History, source: Any, runtime: Runtime) -> None:
+        self.history, self.source, self.runtime = history, source, runtime
+        self.cache = PredictionCache(runtime)
+        self.open: Callable[[], Labelled] = cache(self._opened)
+        self.consulted = False
+        """Whether anything was asked of it, and so whether a choice may have been fitted to it."""
+        self._rows: np.ndarray | slice = slice(None)
+        self._evidence: dict[Model, list[np.ndarray]] = {}
+
+    def part(self, rows: Any) -> "Scorer":
+        part = copy.copy(self)
+        part._evidence, part.consulted = {}, False
+        if not isinstance(rows, slice) or rows != slice(None):
+            part._rows = np.arange(len(self.open().data))[self._rows][rows]
+            vars(part).pop("targets", None)
+        return part
+
+    def on(self, source: Any) -> "Scorer":
+        other = Scorer(self.history, source, self.runtime)
+        other.cache = self.cache
+        return other
+
+    @property
+    def available(self) -> bool:
+        return self.source is not None or self._saved is not None
+
+    @property
+    def size(self) -> int:
+        return len(self.open().data) if isinstance(self._rows, slice) else len(self._rows)
+
+    @property
+    def labels(self) -> Any:
+        self.consulted = True
+        return self.open().truth.rows(self._rows).y
+
+    @cached_property
+    def targets(self) -> Targets:
+        """There are none until something has been predicted."""
+        return {i: target.take(self._rows) for i, target in self.open().targets.items()}
+
+    def prefetch(self, members: Iterable[Member], *others: "Scorer") -> None:
+        models = [model for member in members for model in models_of(member)]
+        self.cache.fill(models, [scorer.open() for scorer in (self, *others)])
+
+    def predicted(self, member: Member) -> Predicted:
+        self.consulted = True
+        if isinstance(member, Vote):
+            member = member.fitted_by(None, self)
+            self.prefetch([member])
+            return member.tally.combine(map(self.predicted, member.models))
+        heads, arrays = self.cache.get(models_of(member)[0], self.open())
+        return Predicted(heads, tuple(array[self._rows] for array in arrays))
+
+    def terms(self, member: Member) -> Terms:
+        arrays = self.predicted(member).arrays
+        return sample_terms(self.targets, arrays)
+
+    def criterion(self, terms: Terms) -> str:
+        """Which score decides: the one that ranks the history, if it is here, or else the loss."""
+        return self.preferred if self.preferred in terms else next(iter(terms))
+
+    def errors(self, terms: Terms) -> np.ndarray:
+        """Each sample's part of the number to lower."""
+        name = self.criterion(terms)
+        if name != "accuracy":
+            return terms[name]
+        return np.where(np.isfinite(next(iter(terms.values()))), 1 - terms[name], np.nan)
+
+    def loss(self, member: Member) -> float:
+        if isinstance(member, Vote) and _is_plain_mean(member) and not self.preferred:
+            return self._loss_of_mean(member)
+        return float(self.errors(self.terms(member)).mean())
+
+    def for_fitting(self, members: Sequence[Member]) -> tuple[Targets, list[Predicted]]:
+        self.prefetch(members)
+        predicted = [self.predicted(member) for member in members]
+        for member, (_, arrays) in zip(members, predicted, strict=True):
+            if not all(np.isfinite(array).all() for array in arrays):
+                raise NotApplicableError(f"{member} predicts NaN or infinity. Leave it out.")
+        return self.targets, predicted
+
+    @cached_property
+    def preferred(self) -> str:
+        metric = self.history.metric if self.history.can_rank else ""
+        if re.search(r"(\b|_)acc(uracy)?$", metric):
+            return "accuracy"
+        return "mae" if re.search(r"((\b|_)mae|mean_absolute_error)$", metric) else ""
+
+    @cached_property
+    def _saved(self) -> Any:
+        if not self.history.one_pool:
+            return None
+        ends = (run.last()[0].validation for run in reversed(self.history.by_run()))
+        return next((saved for saved in ends if saved is not None), None)
+
+    def _opened(self) -> Labelled:
+        if self.available:
+            return Labelled(self._saved if self.source is None else self.source)
+        if not self.history.one_pool:
+            raise NotApplicableError(
+                "these runs were validated on different data, and each may have trained on the "
+                "others'. Add --data that none of them trained on, or choose one with --run."
+            )
+        raise NotApplicableError(
+            "this needs validation data. Add --data val.npz or --data file.py:function, "
+            "or record with --save-validation."
+        )
+
+    def _loss_of_mean(self, vote: Vote) -> float:
+        # A search tries thousands of votes, and with one true class a sample, the loss needs
+        # only that class's probability from each member.
+        parts = [self._evidence_of(model) for model in vote.models]
+        shares = [share for share in vote.coefficients if share > 0]
+        means = (np.tensordot(shares, evidence, 1) for evidence in zip(*parts, strict=True))
+        targets = self.targets.values()
+        weights = [t.head.weight if len(targets) > 1 else 1.0 for t in targets]
+        losses = [t.losses(mean).mean() for t, mean in zip(targets, means, strict=True)]
+        return float(np.dot(weights, losses))
+
+    def _evidence_of(self, model: Model) -> list[np.ndarray]:
+        if model in self._evidence:
+            return self._evidence[model]
+        arrays = self.predicted(model).arrays
+        evidence = [target.evidence(arrays[i]) for i, target in self.targets.items()]
+        if all(part.size == len(part) for part in evidence):  # the cache bounds what is larger
+            self._evidence[model] = evidence
+        return evidence
+
+
+def _is_plain_mean(vote: Vote) -> bool:
+    return vote.rule == "soft" and not any(isinstance(member, Vote) for member in vote.members)

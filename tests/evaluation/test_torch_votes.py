@@ -1,0 +1,60 @@
+"""A torch model records no loss, so what it predicts is learnt from labelled data."""
+
+import numpy as np
+import pytest
+import torch
+from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import ckptstore
+from ckptstore.data import identify
+from tests.evaluation.linear import loss, noisy, probabilities
+
+FACTORY = "import torch\ndef build():\n    return torch.nn.Linear(16, 4, bias=False)\n"
+
+
+@pytest.fixture
+def model(store, val, tmp_path):
+    module = torch.nn.Linear(16, 4, bias=False)
+    with store.record("t") as run:
+        for epoch, w in noisy(3, 5).items():
+            module.weight.data = torch.tensor(w.T.copy())
+            metrics = {"val_loss": loss(probabilities(w, val[0]), val[1])}
+            run.add(module, epoch=epoch, metrics=metrics)
+    (tmp_path / "net.py").write_text(FACTORY)
+    return f"{tmp_path / 'net.py'}:build"
+
+
+def test_a_vote_from_compare_predicts_and_exports_as_a_folder(store, val, model, tmp_path):
+    loader = DataLoader(TensorDataset(*map(torch.tensor, val)), batch_size=64, shuffle=True)
+    comparison = store.compare(data=loader, model=model, k=3, strategies="ce")
+    assert comparison.notes == ()
+    vote = next(row.recipe for row in comparison.results if row.label == "ce -k 3")
+    expected = np.mean([probabilities(w, val[0]) for w in noisy(3, 5).values()], 0)
+    assert_allclose(vote.predict(val[0]), expected, atol=1e-6)
+    saved = ckptstore.load_vote(vote.save(tmp_path / "vote"), model)
+    assert [path.name for path in saved.members] == [f"member-{n}.pt" for n in (1, 2, 3)]
+    assert_allclose(saved.predict(val[0]), expected, atol=1e-6)
+    with pytest.raises(ckptstore.CkptError, match="--task"):
+        store.ensemble("ce", model=model).predict(val[0])
+
+
+def test_folds_of_a_data_loader_are_told_apart(val):
+    whole = TensorDataset(*map(torch.tensor, val))
+    first, again, other = (identify(DataLoader(Subset(whole, r))) for r in ([0, 1], [1, 0], [2, 3]))
+    assert first == again == identify(val[0][:2]) != other
+
+
+def test_dask_workers_read_the_store_and_give_the_local_scores(store, val, model):
+    local = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1"}
+    with LocalCluster(**local, dashboard_address=None) as cluster, Client(cluster) as client:
+        executor = client.get_executor(pure=False)
+        options = {"k": 3, "strategies": ["median", "cs", "greedy"]}
+        comparison = store.compare(data=val, model=model, executor=executor, **options)
+        assert client.run(lambda: "torch" in __import__("sys").modules).popitem()[1]
+    weights = list(noisy(3, 5).values())
+    scores = {row.strategy: row.validation["log_loss"] for row in comparison.results}
+    for name, combine in {"cs": np.mean, "median": np.median}.items():
+        expected = loss(probabilities(combine(weights, 0), val[0]), val[1])
+        assert scores[name] == pytest.approx(expected, 1e-5)
