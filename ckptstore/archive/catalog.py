@@ -89,6 +89,9 @@ def siblings(archive: Archive, named: Named) -> list[Named]:
 
 def _newest(archive: Archive, name: str, suffix: str = "") -> StoredRun | None:
     folder = name_folder(name)
+    if archive.storage.remote:  # one listing tells both which runs there are and what they hold
+        runs = reversed(archive.read(folder))
+        return next((r for r in runs if r.listing.id.endswith(suffix) and r.listing.newest), None)
     for run_id in sorted(archive.storage.children(folder), reverse=True):
         if run_id.endswith(suffix) and "." not in run_id:
             run = archive.read_run(f"{folder}/{run_id}")

@@ -15,6 +15,7 @@ from ckptstore.archive.shards import Shards
 from ckptstore.archive.storage import DOCUMENT, Storage
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import DamageError
+from ckptstore.parallel import ordered_map
 from ckptstore.tensors import Block, Spec, Tensors, as_bytes, digesting, route, stretches
 
 PackRef = Sequence[str]
@@ -169,7 +170,10 @@ class Shelf:
         self._open: WeakValueDictionary[tuple[str, ...], Pack] = WeakValueDictionary()
 
     def open(self, refs: Sequence[PackRef], aliases: Mapping[str, str] | None = None) -> Packed:
-        return Packed([self._open.get(tuple(ref)) or self.pack(*ref) for ref in refs], aliases)
+        def one(ref: PackRef) -> Pack:
+            return self._open.get(tuple(ref)) or self.pack(*ref)
+
+        return Packed(list(ordered_map(one, refs, 8 if self.storage.remote else 1)), aliases)
 
     def pack(self, name: str, checksum: str | None = None) -> Pack:
         if not re.fullmatch(r"[\w-]+", name):

@@ -15,6 +15,7 @@ from ckptstore.archive.records import Record
 from ckptstore.archive.root import Archive
 from ckptstore.archive.storage import DOCUMENT
 from ckptstore.errors import CkptError, StorageError
+from ckptstore.parallel import ordered_map
 from ckptstore.tensors import Tensors
 
 
@@ -113,8 +114,9 @@ class Writer:
             bases=sorted({name for part in packed.values() for name in part.ancestors()}),
         )
         listing = self.run.listing
-        successor = f"{listing.claim_path(self.number + 1)}/{DOCUMENT}"
-        if self._storage.exists(successor) or not self._storage.exists(f"{self._claim}/{DOCUMENT}"):
+        claims = (f"{listing.claim_path(self.number + ahead)}/{DOCUMENT}" for ahead in (1, 0))
+        displaced, held = ordered_map(self._storage.exists, claims, 1 + self._storage.remote)
+        if displaced or not held:
             self.discard(draft)
             raise self._displaced(record)
         # After a failure here the record may or may not exist. So its packs stay, its number is

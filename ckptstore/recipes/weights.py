@@ -1,17 +1,19 @@
 """Recipes that combine weights into one model."""
 
 import math
+import operator
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ckptstore import formats, models
+from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.engine.checks import check_common_origin, varying_tensors
 from ckptstore.engine.cluster import OnExecutor
@@ -43,6 +45,10 @@ class Blend(Recipe):
 
     @abstractmethod
     def _view(self, members: Sequence[Member], latest: int, varying: set[str]) -> Combined: ...
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        return self.latest.blueprint
 
     @cached_property
     def weights(self) -> Tensors:
@@ -82,7 +88,9 @@ class Blend(Recipe):
 
     @cached_property
     def _combined(self) -> Combined:
-        members = list(ordered_map(_member, self.members, 8 if len(self.members) > 1 else 1))
+        # In a bucket each of these waits on the network, so they wait together.
+        openings: list[Callable[[], Any]] = [partial(_member, member) for member in self.members]
+        _, *members = ordered_map(operator.call, [lambda: self.blueprint, *openings], 16)
         ends = [m if isinstance(m, Checkpoint) else m.latest for m in self.members]
         latest = max(range(len(ends)), key=lambda at: ends[at].order)
         varying = varying_tensors(members, lambda: self.blueprint)
@@ -111,7 +119,8 @@ class Blend(Recipe):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave out what was computed, and the executor."""
-        state = {k: v for k, v in vars(self).items() if k not in ("weights", "_combined")}
+        computed = ("weights", "blueprint", "_combined")
+        state = {k: v for k, v in vars(self).items() if k not in computed}
         return state | {
             "runtime": replace(self.runtime, executor=None),
             "options": dict(self.options),
