@@ -1,0 +1,157 @@
+"""Recording Lightning's `Trainer`, from either `lightning.pytorch` or `pytorch_lightning`."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ckptstore.errors import require
+from ckptstore.launch.session import Session
+from ckptstore.metrics import Mode
+from ckptstore.models.torch.capturing import whole_module
+from ckptstore.torch_fit import Fit, SessionHolder, replace_method
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _imported() -> list[Any]:
+    return [sys.modules[name] for name in _PACKAGES if name in sys.modules]
+
+
+def _callback_class() -> Any:
+    """The two packages are copies of each other, and each one's trainer calls either's hooks."""
+    if packages := _imported():
+        return packages[0].Callback
+    standalone = not importlib.util.find_spec("lightning") and importlib.util.find_spec(
+        _PACKAGES[1]
+    )
+    return require(_PACKAGES[1] if standalone else _PACKAGES[0], "lightning").Callback
+
+
+Callback = object if TYPE_CHECKING else _callback_class()
+
+
+class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
+    """Keep a checkpoint of every epoch and every validation, written in the background.
+
+        Trainer(callbacks=[Recorder(store, run="cnn")]).fit(module, train, validation)
+
+    `store` is a store or its location. `every` adds a checkpoint each so many steps, `keep`
+    prunes as training goes (such as "best=5,last=2"), and `save_validation` stores the
+    validation data too. A failed write never ends the training: `fit` raises once it is over.
+    """
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.leave(failing=True)
+        # Every process refuses a sharded model, so that none is left waiting for the others.
+        whole_module(trainer.strategy.model)
+        if not trainer.is_global_zero or trainer.fast_dev_run:
+            return
+        self._fit = Fit(
+            self.session,
+            module,
+            resuming=trainer.ckpt_path is not None,
+            epochs_done=trainer.current_epoch,
+            steps_done=trainer.global_step,
+        )
+        self._fit.recording.directions.update(_directions(trainer, module))
+        self._taken = dict(_logged(trainer))
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._commit(trainer)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._fit:
+            self._commit(trainer)
+            self._fit.begin_step(next(iter(trainer.optimizers), None))
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._fit and self._fit.is_due(trainer.global_step):
+            self._stage(trainer)
+
+    def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        # By now a moving average has been swapped in, wherever its callback stands.
+        if self._fit and not trainer.sanity_checking:
+            self._fit.describe_validation(trainer.val_dataloaders)
+            self._stage(trainer, validated=True)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._stage(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Any) -> None:
+        # A resume from that file continues the run only if the run has these weights.
+        if trainer.training:
+            self._stage(trainer)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._commit(trainer)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        if self._fit:
+            self._fit.add_final()
+        self.leave()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._commit(trainer)
+        self.leave(failing=True)
+
+    def _stage(self, trainer: Any, validated: bool = False) -> None:
+        if self._fit:
+            self._fit.stage(trainer.current_epoch + 1, trainer.global_step, validated=validated)
+
+    def _commit(self, trainer: Any) -> None:
+        """Called as the next thing starts, since a module logs after the callbacks have run."""
+        if self._fit and self._fit.is_staged:
+            # A metric stays until it is logged again: one seen before is of other weights.
+            logged = dict(_logged(trainer))
+            self._fit.metrics = {n: v for n, v in logged.items() if v is not self._taken.get(n)}
+            self._taken = logged
+            self._fit.commit()
+
+
+def install(session: Session) -> Callable[[], None]:
+    """Record every `fit` into this session, until the returned function is called."""
+
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+        def recorded(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+            if trainer.state.fn != "fit" or any(isinstance(c, Recorder) for c in trainer.callbacks):
+                return run(trainer, model, *args, **kwargs)
+            recorder = Recorder.added_to(session)
+            trainer.callbacks = [*trainer.callbacks, recorder]
+            try:
+                return run(trainer, model, *args, **kwargs)
+            except BaseException as error:
+                recorder.on_exception(trainer, model, error)
+                raise
+            finally:
+                trainer.callbacks = [c for c in trainer.callbacks if c is not recorder]
+
+        return recorded
+
+    # Not `fit`: under ddp_spawn and ddp_fork only `_run` runs in the processes that train.
+    undoing = [replace_method(package.Trainer, "_run", wrap) for package in _imported()]
+
+    def undo() -> None:
+        for step in undoing:
+            step()
+
+    return undo
+
+
+def _logged(trainer: Any) -> dict[str, Any]:
+    # The public property computes what is pending, which under DDP waits for the other processes.
+    return trainer._logger_connector._callback_metrics
+
+
+def _directions(trainer: Any, module: Any) -> dict[str, Mode]:
+    """From torchmetrics that are named as they are logged, and from callbacks that monitor."""
+    directions: dict[str, Mode] = {
+        name: "max" if metric.higher_is_better else "min"
+        for name, metric in module.named_children()
+        if isinstance(getattr(metric, "higher_is_better", None), bool)
+    }
+    for callback in trainer.callbacks:
+        monitor, mode = getattr(callback, "monitor", None), getattr(callback, "mode", None)
+        if isinstance(monitor, str) and mode in ("min", "max"):
+            directions[monitor] = mode
+    return directions

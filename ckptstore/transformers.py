@@ -1,0 +1,114 @@
+"""Recording the Hugging Face `Trainer`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ckptstore.formats.huggingface import epoch_under_way, logged_metrics
+from ckptstore.launch.session import Session
+from ckptstore.models.torch.capturing import refuse_sharding, whole_module
+from ckptstore.models.torch.pretrained import processor_files
+from ckptstore.torch_fit import Fit, SessionHolder, replace_method
+
+
+class Recorder(SessionHolder, TrainerCallback):
+    """Keep a checkpoint of every epoch, evaluation and save, written in the background.
+
+        Trainer(model, args, callbacks=[Recorder(store, run="gpt")]).train()
+
+    `store` is a store or its location. `every` adds a checkpoint each so many steps, `keep`
+    prunes as training goes (such as "best=5,last=2"), and `save_validation` stores the
+    evaluation data too. A failed write never ends the training: `train` raises once it is over.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **given: Any) -> None:
+        self.leave(failing=True)
+        # Every process refuses a sharded model, so that none is left waiting for the others.
+        if getattr(args, "fsdp", None):
+            refuse_sharding("FSDP")
+        whole_module(model)
+        if not state.is_world_process_zero:
+            return
+        processor = given.get("processing_class") or _collators_tokenizer(given)
+        self._fit = Fit(
+            self.session,
+            model,
+            resuming=state.global_step > 0,
+            epochs_done=int(state.epoch or 0),
+            steps_done=state.global_step,
+            files=processor_files(processor) if hasattr(processor, "save_pretrained") else None,
+        )
+        if (name := args.metric_for_best_model) and args.greater_is_better is not None:
+            metric = f"eval_{name.removeprefix('eval_')}"
+            self._fit.recording.directions[metric] = "max" if args.greater_is_better else "min"
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._fit:
+            self._fit.begin_step(given.get("optimizer"))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._fit and self._fit.is_due(state.global_step) and not control.should_evaluate:
+            self._stage(state)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not control.should_evaluate:
+            self._stage(state)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+        if self._fit and not any(name.startswith("eval_") for name in logs):
+            self._fit.metrics |= logged_metrics(logs)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **given: Any) -> None:
+        """With several evaluation sets, this is called once for each."""
+        if not self._fit:
+            return
+        self._stage(state, validated=True)
+        if self._fit.is_staged:  # not for eval_on_start, whose weights are yet to be trained
+            self._fit.metrics |= logged_metrics(metrics)
+            self._fit.describe_validation(given.get("eval_dataloader"))
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A resume from that folder continues the run only if the run has these weights."""
+        if not self._fit:
+            return
+        self._stage(state)
+        ending = float(state.epoch).is_integer() or control.should_training_stop
+        if self._fit.is_validated or not (ending and args.eval_strategy == "epoch"):
+            self._fit.commit()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.leave()
+
+    def _stage(self, state: Any, validated: bool = False) -> None:
+        if self._fit:
+            self._fit.stage(
+                epoch_under_way(state.epoch or 0), state.global_step, validated=validated
+            )
+
+
+def install(session: Session) -> Callable[[], None]:
+    """Record every `train` into this session, until the returned function is called."""
+    from transformers.trainer import Trainer
+
+    def wrap(train: Callable[..., Any]) -> Callable[..., Any]:
+        def recorded(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(c, Recorder) for c in trainer.callback_handler.callbacks):
+                return train(trainer, *args, **kwargs)
+            recorder = Recorder.added_to(session)
+            trainer.add_callback(recorder)
+            try:
+                return train(trainer, *args, **kwargs)
+            finally:
+                trainer.remove_callback(recorder)
+                recorder.leave()  # the Trainer calls no hook after an exception
+
+        return recorded
+
+    return replace_method(Trainer, "train", wrap)
+
+
+def _collators_tokenizer(given: dict[str, Any]) -> Any:
+    """The Trainer saves this one if it was given no other."""
+    collator = getattr(given.get("train_dataloader"), "collate_fn", None)
+    return getattr(getattr(collator, "data_collator", collator), "tokenizer", None)
