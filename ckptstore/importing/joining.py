@@ -115,8 +115,8 @@ def _at_step(source: Source, steps: Grouped, epoch: int | None) -> Sequence[Row]
     if source.step is None:
         return ()
     # Lightning logs a step under its index; a file counts the steps that are done.
-    for step in [source.step] * (source.framework != "lightning") + [source.step - 1]:
-        rows = steps.get(step, ())
+    for lag in {"lightning": [1], "transformers": [0]}.get(source.framework, [0, 1]):
+        rows = steps.get(source.step - lag, ())
         if epoch is not None and source.framework != "transformers":
             rows = [row for row in rows if row.epoch in (epoch, None)]
         if rows:

@@ -12,6 +12,7 @@ from ckptstore.formats.reading import explained, read_json
 _POSITIONS = {"epoch": "epoch", "epochs": "epoch", "step": "step", "global_step": "step"}
 _GAPS = {"", "na", "n/a", "#n/a", "#nv", "none", "null", "-", "–", "—"}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")  # as accounting formats write them
 _SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 
 
@@ -107,10 +108,17 @@ def _headers(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
     for number, line in enumerate(lines[:100], 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [_POSITIONS.get(cell.strip().lower(), cell.strip()) for cell in cells]
+            names = _column_names([cell.strip() for cell in cells])
             words = [name for name in names if name and _number(name, ".") is None]
             if len(words) > 1 and {"epoch", "step"} & set(words):
                 yield number, delimiter, names
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    """`Val Loss` is `val_loss` retyped, whereas a logger may well write `val_AUC`."""
+    retyped = any(cell.lower() in _POSITIONS and not cell.islower() for cell in cells)
+    names = ["_".join(cell.lower().split()) if retyped or " " in cell else cell for cell in cells]
+    return [_POSITIONS.get(name, name) for name in names]
 
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
@@ -133,6 +141,7 @@ def _own_mark(cell: str) -> str | None:
 def _number(cell: str, mark: str) -> float | None:
     mark = _own_mark(cell) or mark
     text = _SPACING.sub("", cell).replace("−", "-").replace("," if mark == "." else ".", "")
+    text = _NEGATIVE.sub(r"-\1\2", text)
     try:
         return float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
     except ValueError:

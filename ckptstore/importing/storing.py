@@ -27,19 +27,28 @@ def earlier_import(
     runs = [run for run in store.runs() if name in (run.name, run.exact_name.rpartition("@")[0])]
     for run in (run for run in reversed(runs) if run.history):  # a damaged run has none
         stored = {_position(c): c for c in run.history if c.tag is None}
+        expected = list(run.command) == list(command) or (chosen and run is runs[-1])
         if all(source.epoch is None and source.step is None for source in sources):
-            same = {c.fingerprint for c in stored.values()}
-            related = any(source.fingerprint in same for source in sources)
-        else:
-            shared = [source for source in sources if source.position in stored]
-            if any(s.fingerprint != stored[s.position].fingerprint for s in shared):
-                continue
-            related = bool(shared)
-        if related or list(run.command) == list(command) or (chosen and run is runs[-1]):
-            return stored
+            known = {c.fingerprint for c in stored.values()}
+            if expected or any(source.fingerprint in known for source in sources):
+                return stored
+            continue
+        # Without its epoch 0 at hand, a series from 0 passes for one from 1. The run knows better.
+        for shift in (0, 1) if all(map(_may_count_from_zero, sources)) else (0,):
+            placed = [(s, stored.get((s.position[0] + shift, s.position[1]))) for s in sources]
+            shared = [(source, checkpoint) for source, checkpoint in placed if checkpoint]
+            if (shared or expected) and all(s.fingerprint == c.fingerprint for s, c in shared):
+                for source in sources if shift else ():
+                    source.epoch = source.position[0] + shift
+                return stored
     if runs:
         notice(f"run {name!r} holds other weights, so these make a new run of that name.")
     return {}
+
+
+def _may_count_from_zero(source: Source) -> bool:
+    as_named = source.number is not None and source.epoch == source.number
+    return as_named and source.framework != "keras" and not source.logged
 
 
 def number_in_order(sources: Sequence[Source], stored: dict[Position, Checkpoint]) -> None:

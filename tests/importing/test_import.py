@@ -125,6 +125,15 @@ def test_importing_again_adds_only_what_is_new(store, tmp_path):
     assert len(store.runs()) == 1
 
 
+def test_a_series_from_zero_keeps_its_numbering_without_its_first_file(store, tmp_path):
+    folder = series(tmp_path / "run", "epoch{}.npz", [0, 1])
+    store.import_(folder)
+    assert store.import_(folder / "epoch1.npz").count("new") == 0
+    store.import_(write(folder / "epoch2.npz", 2))
+    assert store.import_(folder).count("new") == 0
+    assert seen(store, "run") == [(1, 0, None), (2, 1, None), (3, 2, None)]
+
+
 def test_metrics_that_arrive_later_reach_their_checkpoints(store, tmp_path):
     folder = series(tmp_path / "run", KERAS, [1, 2, 3])
     store.import_(folder)

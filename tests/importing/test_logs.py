@@ -33,6 +33,12 @@ def test_every_spelling_gives_the_same_rows(tmp_path, text):
     assert rows(tmp_path, text) == EXPECTED
 
 
+def test_retyped_names_and_accounting_negatives(tmp_path):
+    found = rows(tmp_path, "Epoch,Loss,Val Loss\n0,(1.5),2.5-\n")
+    assert found == [(0, None, {"loss": -1.5, "val_loss": -2.5})]
+    assert rows(tmp_path, "epoch,val_AUC\n0,0.5\n") == [(0, None, {"val_AUC": 0.5})]
+
+
 def test_nan_is_a_value_and_not_a_gap(tmp_path):
     [(_, _, metrics)] = rows(tmp_path, "epoch,loss\n0,nan\n")
     assert math.isnan(metrics["loss"])
