@@ -17,7 +17,7 @@ class Entry:
     """One spell of recording."""
 
     run: str
-    store: str
+    exact_name: str
     closed: bool = False
     """False if its process ended, or still runs, with writes unconfirmed."""
     error: str | None = None
@@ -54,3 +54,11 @@ class Ledger:
     def entries(self) -> list[Entry]:
         paths = sorted(self.folder.glob("*.entry"))
         return [Entry(**json.loads(path.read_text())) for path in paths]
+
+    def add_fault(self, message: str) -> None:
+        """Report training that went unrecorded. `boot/sitecustomize.py` does the same by hand."""
+        with suppress(OSError):
+            (self.folder / f"{os.getpid()}.fault").write_text(message, "utf-8")
+
+    def faults(self) -> list[str]:
+        return sorted({path.read_text("utf-8") for path in self.folder.glob("*.fault")})

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import re
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.errors import CkptError
+from ckptstore.errors import CkptError, StorageError
 from ckptstore.launch.ledger import Entry, Ledger
 from ckptstore.notices import notice
 from ckptstore.recording import Recording
@@ -25,25 +26,47 @@ if TYPE_CHECKING:
     from ckptstore.store import Store
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class _Run:
     """A model's run. It outlives sessions, so that a new callback can continue it."""
 
     model: weakref.ref[Any]
     name: str
-    id: str
+    exact_name: str | None
+    """None until a recording has been opened."""
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class _Spell:
     """An open recording: one call of `fit`."""
 
+    session: "Session"
     model: weakref.ref[Any]
     recording: Recording
+    start: Checkpoint | None
     key: str
 
+    def report(self, closed: bool = False, error: str | None = None) -> None:
+        if ledger := Ledger.inherited():
+            entry = Entry(self.recording.name, self.recording.exact_name, closed, error)
+            ledger.write(self.key, entry)
 
+    def close(self) -> None:
+        _spells.remove(self)
+        try:
+            self.recording.close()
+        except CkptError as error:
+            self.session._errors.append(error)
+            self.report(closed=True, error=str(error))
+        else:
+            self.report(closed=True)
+
+
+# These belong to the process: after an exception, a hand-made callback is told nothing, and it
+# may be another session that takes up its run.
 _runs: dict[tuple[int, str, str | None], _Run] = {}
+_spells: list[_Spell] = []
+_lock = threading.RLock()
 
 
 class Session:
@@ -51,6 +74,9 @@ class Session:
 
     Call both on rank 0 only. The runs that one session makes are siblings with distinct names.
     """
+
+    spells_started = 0
+    """By every session of this process."""
 
     def __init__(
         self,
@@ -70,20 +96,16 @@ class Session:
             raise CkptError(f"a run's name must be text that is not empty, not {run!r}.")
         if keep is not None:
             parse_rules(keep)
-        self._launched = family is not None
-        if not self._launched:
+        if family is None:
             store.check_writable()
         self.store, self.run, self.every, self.keep = store, run, every, keep
         self.save_validation = save_validation
         self.family = family or uuid.uuid4().hex
         self.names: list[str] = []
         """The runs that this session has recorded into."""
+        self._shared_names = Ledger.inherited() if family else None
         self._command = command
-        self._ledger = Ledger.inherited()
-        self._open: dict[int, _Spell] = {}
         self._errors: list[CkptError] = []
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
 
     def recording_for(self, model: Any, *, resuming: bool, epoch: int | None = None) -> Recording:
         """The recording for a model that is about to train.
@@ -92,86 +114,115 @@ class Session:
         of a checkpoint continues that checkpoint's run. Any other gets a new run. `epoch` is how
         many epochs the framework counts as done.
         """
-        with self._lock:
-            self._leave_parents_recordings()
-            for key, spell in list(self._open.items()):
-                if spell.model() is None or spell.model() is model:
-                    self._close(key)
+        with _lock:
+            for spell in list(_spells):
+                if spell.model() is None or (spell.model() is model and self._rivals(spell)):
+                    spell.close()
             where = (id(model), self.store.location, self.run)
-            known = _runs.get(where)
-            recording = self._continue(model, known, resuming, epoch) or self._record(
-                known.name if known else self._free_name()
-            )
             gone = weakref.ref(model, lambda _: _runs.pop(where, None))
-            _runs[where] = _Run(gone, recording.name, recording.id)
-            spell = _Spell(weakref.ref(model), recording, f"{time.time_ns()}-{os.getpid()}")
-            self._open[id(model)] = spell
+            known = _runs.get(where)
+            if known and known.exact_name:
+                start = self._going_on(model, known.exact_name, resuming, epoch)
+            else:
+                start = self._resumed(model, epoch) if resuming else None
+            recording = self._continue(start) if start else None
+            if recording is None:
+                # If this fails, the next try takes the same name.
+                run = _runs[where] = known or _Run(gone, self._free_name(), None)
+                start, recording = None, self._record(run.name)
+            elif known:
+                recording.new_cycle()
+            else:
+                notice(f"resuming from {start}.")
+            _runs[where] = _Run(gone, recording.name, recording.exact_name)
             self._claim(recording.name)
-            self._report(spell)
-            atexit.unregister(self._close_all)
-            atexit.register(self._close_all)
+            _spells.append(_Spell(self, weakref.ref(model), recording, start, _new_key()))
+            _spells[-1].report()
+            Session.spells_started += 1
             return recording
+
+    def start_of(self, recording: Recording) -> Checkpoint | None:
+        """The checkpoint that an open recording continues from."""
+        return next(spell.start for spell in list(_spells) if spell.recording is recording)
+
+    def lose(self, what: str, error: Exception) -> None:
+        """Own up to a checkpoint that never reached a recording: now, and again at the end."""
+        message = (
+            f"{what} was not recorded: {error if isinstance(error, CkptError) else repr(error)}"
+        )
+        notice(f"{message} Training goes on; the next checkpoint will be tried.")
+        if not self._errors and (ledger := Ledger.inherited()):
+            ledger.add_fault(message)
+        self._errors.append(StorageError(message))
 
     def finish(self, model: Any) -> None:
         """Wait for a model's checkpoints, and free its writer and buffers. It never raises."""
-        with self._lock:
-            self._leave_parents_recordings()
-            if id(model) in self._open:
-                self._close(id(model))
+        with _lock:
+            for spell in list(_spells):
+                if spell.session is self and spell.model() is model:
+                    spell.close()
 
     def close(self) -> None:
         """Finish every model, then raise if a checkpoint was lost. The session stays usable."""
-        self._close_all()
-        errors, self._errors = self._errors, []
+        with _lock:
+            for spell in list(_spells):
+                if spell.session is self:
+                    spell.close()
+            errors, self._errors = self._errors, []
         if errors:
             raise errors[0]
 
-    def _continue(
-        self, model: Any, known: _Run | None, resuming: bool, epoch: int | None
-    ) -> Recording | None:
-        start = self._starting_point(model, known, resuming, epoch)
-        if start is None:
-            return None
-        try:
-            recording = self._record(start.run, resume=start)
-        except CkptError as error:
-            notice(f"{error} Recording a new run instead.")
-            return None
-        if known:
-            recording.new_cycle()
-        else:
-            notice(f"resuming from {start}.")
-        return recording
+    def _rivals(self, spell: _Spell) -> bool:
+        return (spell.session.store.location, spell.session.run) == (self.store.location, self.run)
 
-    def _starting_point(
-        self, model: Any, known: _Run | None, resuming: bool, epoch: int | None
+    def _going_on(
+        self, model: Any, run: str, resuming: bool, epoch: int | None
     ) -> Checkpoint | None:
-        if known:
-            history = self._history(known.id)
-            match = self.store.locate(model, known.id) if resuming and history else None
-            # Weights and epoch must agree to go back: restoring the best weights is no resume.
-            if match and epoch in (None, match.epoch):
-                return match
-            return history[-1] if history else None
-        if not resuming:
-            return None
+        """Where the run of a model that was seen before goes on from."""
+        history = self._history(run)
+        match = self.store.locate(model, run) if resuming and history else None
+        # Weights and epoch must agree to go back: restoring the best weights is no resume.
+        if match and epoch in (None, match.epoch):
+            return match
+        return history[-1] if history else None
+
+    def _resumed(self, model: Any, epoch: int | None) -> Checkpoint | None:
+        """Where a new model takes up an earlier run, if it does."""
+        for spell in _spells:
+            spell.recording.drain()
         match = self.store.locate(model)
         if match is None or not self._may_continue(match.run):
             notice("training resumes from weights that no checkpoint has, so this is a new run.")
             return None
         # A script may load its best weights and yet count on from its last epoch.
-        done = [c for c in self._history(match.run_id) if (c.epoch or 0) <= (epoch or 0)]
+        done = [c for c in self._history(match.exact_run) if (c.epoch or 0) <= (epoch or 0)]
         return done[-1] if done and (done[-1].epoch or 0) > (match.epoch or 0) else match
 
-    def _history(self, run_id: str) -> Sequence[Checkpoint]:
+    def _continue(self, start: Checkpoint) -> Recording | None:
+        for spell in list(_spells):
+            if spell.recording.exact_name == start.exact_run:
+                spell.close()
         try:
-            return self.store.history(run_id)
+            return self._record(start.run, resume=start)
+        except StorageError:
+            raise
+        except CkptError as error:
+            notice(f"{error} Recording a new run instead.")
+            return None
+
+    def _history(self, run: str) -> Sequence[Checkpoint]:
+        try:
+            return self.store.history(run)
+        except StorageError:
+            raise
         except CkptError:  # the run has no checkpoint yet, or has been removed
             return ()
 
     def _may_continue(self, name: str) -> bool:
-        stem, _, number = name.rpartition("-")
-        return self.run in (None, name) or (stem == self.run and number.isdigit())
+        """Whether a run is this session's or a sibling's, by `NAME`, `NAME-2` or `NAME@ID`."""
+        if self.run is None:
+            return True
+        return re.fullmatch(rf"{re.escape(self.run)}(-\d+)?(@\w+)?", name) is not None
 
     def _record(self, name: str, resume: Checkpoint | bool = False) -> Recording:
         return self.store.record(
@@ -184,54 +235,42 @@ class Session:
         )
 
     def _free_name(self) -> str:
-        stem = self.run or _script_name()
+        stem = self.run or _script_name(self._command or ())
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return next(name for name in names if self._claim(name))
 
     def _claim(self, name: str) -> bool:
-        if name in self.names:
-            return False
-        if self._launched and self._ledger and not self._ledger.claim(name):
+        if name in self.names or (self._shared_names and not self._shared_names.claim(name)):
             return False
         self.names.append(name)
         return True
 
-    def _close(self, key: int) -> None:
-        spell = self._open.pop(key)
-        try:
-            spell.recording.close()
-        except CkptError as error:
-            self._errors.append(error)
-            self._report(spell, closed=True, error=str(error))
-        else:
-            self._report(spell, closed=True)
 
-    def _close_all(self) -> None:
-        with self._lock:
-            self._leave_parents_recordings()
-            for key in list(self._open):
-                self._close(key)
-            atexit.unregister(self._close_all)
-
-    def _report(self, spell: _Spell, closed: bool = False, error: str | None = None) -> None:
-        if self._ledger:
-            entry = Entry(spell.recording.name, self.store.location, closed, error)
-            self._ledger.write(spell.key, entry)
-
-    def _leave_parents_recordings(self) -> None:
-        if self._pid != os.getpid():
-            self._pid, self._open, self._errors = os.getpid(), {}, []
+def _new_key() -> str:
+    return f"{time.time_ns()}-{os.getpid()}"
 
 
-def _script_name() -> str:
+def _script_name(command: Sequence[str]) -> str:
     """`train` for train.py or `-m train`; `run` in a notebook or under `-c`."""
-    main = getattr(sys.modules.get("__main__"), "__file__", None)
-    if not main or main.startswith("<") or "ipykernel" in sys.modules:
-        return "run"
-    path = Path(main)
-    return path.parent.name if path.stem == "__main__" else path.stem
+    main = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    if main.suffix == ".py" and not {"site-packages", "dist-packages"} & set(main.parts):
+        return main.parent.name if main.stem == "__main__" else main.stem
+    # This is a library's worker, such as joblib's.
+    return next((Path(word).stem for word in command if word.endswith(".py")), "run")
+
+
+@atexit.register
+def _close_spells() -> None:
+    for spell in list(_spells):
+        spell.close()
+
+
+def _forget_the_parents() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _runs.clear()
+    _spells.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    # A forked child's copy of a model is another model.
-    os.register_at_fork(after_in_child=_runs.clear)
+    os.register_at_fork(after_in_child=_forget_the_parents)

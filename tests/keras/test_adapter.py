@@ -39,7 +39,9 @@ def test_tensors_are_those_that_keras_saves(build, tmp_path):
     model = build()
     zoo.fit(model, epochs=1, validation_data=None)
     model.save_weights(tmp_path / "m.weights.h5")
-    expected = {name: array.tobytes() for name, array in datasets(tmp_path / "m.weights.h5").items()}
+    expected = {
+        name: array.tobytes() for name, array in datasets(tmp_path / "m.weights.h5").items()
+    }
     assert {name: array.tobytes() for name, array in frozen(model)[0].items()} == expected
 
 

@@ -1,6 +1,6 @@
 """Exact BatchNorm statistics: each batch's moments, pooled in float64."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from itertools import chain
 from typing import Any
@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from ckptstore.models.keras.capturing import view
-from ckptstore.models.keras.layout import Layout, shadowed
+from ckptstore.models.keras.layout import shadowed
 
 
 class _Pool:
@@ -34,14 +34,17 @@ class _Pool:
 
 
 def recalibrate(
-    model: keras.Model, first: Any, rest: Iterable[Any], call: Callable[[Any, bool], object]
+    model: keras.Model,
+    variables: Mapping[str, Any],
+    first: Any,
+    rest: Iterable[Any],
+    call: Callable[[Any, bool], object],
 ) -> dict[str, np.ndarray]:
     """Means and variances over these batches, by tensor name. The model's own do not change.
 
-    `call(batch, training)` runs the model eagerly.
+    `variables` gives those names, and `call(batch, training)` runs the model eagerly.
     """
-    layout = Layout.of(model)
-    layers = [x for x in layout.layers.values() if isinstance(x, keras.layers.BatchNormalization)]
+    layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
     if not layers:
         return {}
 
@@ -59,7 +62,7 @@ def recalibrate(
     # One batch in training mode shows which layers learn: not the frozen ones, nor those under
     # `base(x, training=False)`. Only those then run in training mode, which keeps dropout off.
     learning = list(measure(layers, [first], training=True))
-    names = {id(variable): name for name, variable in layout.variables().items()}
+    names = {id(variable): name for name, variable in variables.items()}
     return {
         names[id(variable)]: values.astype(view(variable).dtype)
         for layer, pool in measure(learning, chain([first], rest), training=False).items()

@@ -30,7 +30,7 @@ class Layout:
 
     @classmethod
     def of(cls, model: keras.Layer) -> "Layout":
-        """The walk costs twenty times what a capture does, so it is kept until the model changes."""
+        """The walk costs far more than a capture, so it is kept until the model changes."""
         if hasattr(model, "state_sync"):  # while JAX trains, the variables are empty
             model.state_sync()
         layout = _layouts.get(model)

@@ -12,6 +12,7 @@ from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import is_inexact
 from ckptstore.errors import CkptError, some
+from ckptstore.models.keras import legacy
 from ckptstore.models.keras.capturing import view
 from ckptstore.models.keras.layout import Layout, own_assets, own_variables
 from ckptstore.tensors import Tensors
@@ -26,18 +27,10 @@ class MisfitError(CkptError):
 def load_into(model: keras.Layer, weights: Tensors, blueprint: Blueprint) -> None:
     """Everything is checked and read before the first variable changes."""
     layers = Layout.of(model).layers
-    shares = _share_out(model, layers, weights)
-    arrays = weights.load()
-    retrace = False
-    # Lookups first: only they can still refuse, a vocabulary that is too large for one.
-    for path in sorted(layers, key=lambda path: not isinstance(layers[path], _LOOKUPS)):
-        layer = layers[path]
-        values = {key: arrays[name] for key, name in shares[path].items()}
-        assets = _assets_under(path, blueprint) if hasattr(layer, "load_assets") else {}
-        if assets or hasattr(layer, "finalize_state"):
-            retrace |= _load_adapted(layer, values, assets)
-        elif values:
-            layer.load_own_variables(values)
+    if legacy.is_legacy(blueprint):
+        retrace = _load_variables(model, legacy.variables(model, weights, blueprint), weights)
+    else:
+        retrace = _load_layers(model, layers, weights, blueprint)
     if retrace:
         # A traced function holds vocabularies and normalisation statistics as constants.
         for stage in ("train", "test", "predict"):
@@ -45,30 +38,54 @@ def load_into(model: keras.Layer, weights: Tensors, blueprint: Blueprint) -> Non
                 getattr(model, f"make_{stage}_function")(force=True)
 
 
-def _share_out(
-    model: keras.Layer, layers: Mapping[str, Any], weights: Tensors
-) -> dict[str, dict[str, str]]:
-    """For each layer, the stored tensor for each of its own keys."""
-    shares: dict[str, dict[str, str]] = {}
-    faults = []
-    for path, layer in layers.items():
-        if isinstance(layer, _LOOKUPS):
-            # Its one tensor has no size before the vocabulary is known.
-            is_tf_idf = getattr(layer, "_lookup_layer", layer).output_mode == "tf_idf"
-            wanted = {"idf_weights": None} if is_tf_idf else {}
-        else:
-            wanted = own_variables(layer)
-        shares[path] = {key: f"{path}vars/{key}" for key in wanted}
-        faults += [_fault(name, wanted[key], weights) for key, name in shares[path].items()]
-    taken = {name for share in shares.values() for name in share.values()}
-    faults += [f"the model has no place for {name}" for name in weights if name not in taken]
-    if faults := list(filter(None, faults)):
-        built = all(getattr(layer, "built", True) for layer in layers.values())
+def _load_variables(model: keras.Layer, variables: Mapping[str, Any], weights: Tensors) -> bool:
+    _require_fit(model, variables, weights)
+    for name, values in weights.load().items():
+        if variables[name] is not None:
+            variables[name].assign(values)
+    adapted = [x for x in model._flatten_layers() if isinstance(x, keras.layers.Normalization)]
+    for layer in adapted:
+        layer.finalize_state()
+    return bool(adapted)
+
+
+def _load_layers(
+    model: keras.Layer, layers: Mapping[str, Any], weights: Tensors, blueprint: Blueprint
+) -> bool:
+    wanted = {path: _wanted(layer) for path, layer in layers.items()}
+    named = {f"{path}vars/{key}": v for path, own in wanted.items() for key, v in own.items()}
+    _require_fit(model, named, weights)
+    arrays = weights.load()
+    retrace = False
+    # Lookups first: only they can still refuse, a vocabulary that is too large for one.
+    for path in sorted(layers, key=lambda path: not isinstance(layers[path], _LOOKUPS)):
+        layer = layers[path]
+        values = {key: arrays[f"{path}vars/{key}"] for key in wanted[path]}
+        assets = _assets_under(path, blueprint) if hasattr(layer, "load_assets") else {}
+        if assets or hasattr(layer, "finalize_state"):
+            retrace |= _load_adapted(layer, values, assets)
+        elif values:
+            layer.load_own_variables(values)
+    return retrace
+
+
+def _wanted(layer: Any) -> dict[str, Any]:
+    if not isinstance(layer, _LOOKUPS):
+        return own_variables(layer)
+    # Its one tensor has no size before the vocabulary is known.
+    is_tf_idf = getattr(layer, "_lookup_layer", layer).output_mode == "tf_idf"
+    return {"idf_weights": None} if is_tf_idf else {}
+
+
+def _require_fit(model: keras.Layer, variables: Mapping[str, Any], weights: Tensors) -> None:
+    faults = [fault for name, v in variables.items() if (fault := _fault(name, v, weights))]
+    faults += [f"the model has no place for {name}" for name in weights if name not in variables]
+    if faults:
+        built = all(layer.built for layer in model._flatten_layers())
         raise MisfitError(
             f"these weights do not fit model {model.name!r}: {some(faults, 3)}. "
             + ("Build the model as the recorded one was." if built else "Call it on a batch first.")
         )
-    return shares
 
 
 def _fault(name: str, variable: Any, weights: Tensors) -> str | None:
@@ -78,7 +95,9 @@ def _fault(name: str, variable: Any, weights: Tensors) -> str | None:
         return None
     stored = weights.specs[weights.aliases.get(name, name)]
     shape, dtype = tuple(variable.shape), keras.backend.standardize_dtype(variable.dtype)
-    if stored.shape == shape and is_inexact(stored.dtype) == ("float" in dtype or "complex" in dtype):
+    if stored.shape == shape and is_inexact(stored.dtype) == (
+        "float" in dtype or "complex" in dtype
+    ):
         return None
     return f"{name} is {stored} where the model has {dtype}{list(shape)}"
 

@@ -15,7 +15,7 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import is_inexact
 from ckptstore.errors import CkptError, some
 from ckptstore.models import Inputs
-from ckptstore.models.keras import batchnorm
+from ckptstore.models.keras import batchnorm, legacy
 from ckptstore.models.keras.layout import Layout
 from ckptstore.models.keras.loading import MisfitError, load_into
 from ckptstore.models.keras.losses import loss_facts, output_names
@@ -34,10 +34,12 @@ class KerasRunner:
         self.model = _rebuild(blueprint) if model is None else model
         self.blueprint = _with_loss_facts(blueprint, self.model)
         self._waiting: Tensors | None = None
+        self._names: list[str] = []
         # A subclassed model may have no variables until it has seen a batch.
         self._built = all(layer.built for layer in self.model._flatten_layers())
 
     def load(self, weights: Tensors) -> None:
+        self._names = list(weights)
         try:
             load_into(self.model, weights, self.blueprint)
             self._waiting = None
@@ -65,7 +67,11 @@ class KerasRunner:
         if (first := next(batches, None)) is None:
             raise CkptError("the data for --recalibrate is empty.")
         self._build_on(first)
-        return batchnorm.recalibrate(self.model, first, batches, self._call)
+        if legacy.is_legacy(self.blueprint):
+            variables = legacy.variables(self.model, self._names, self.blueprint)
+        else:
+            variables = Layout.of(self.model).variables()
+        return batchnorm.recalibrate(self.model, variables, first, batches, self._call)
 
     def _call(self, x: Inputs, training: bool) -> None:
         with self._explained(x):
@@ -97,7 +103,7 @@ class KerasRunner:
 
 def _rebuild(blueprint: Blueprint) -> keras.Model:
     if "config.json" not in blueprint.files:
-        raise CkptError(f"this run holds weights and no architecture. {_USE_A_FACTORY}")
+        raise CkptError(f"this run holds no Keras 3 architecture. {_USE_A_FACTORY}")
     try:
         return _deserialize(json.loads(blueprint.files["config.json"], object_hook=_uncompiled))
     except Exception as error:
@@ -130,7 +136,9 @@ def _with_loss_facts(blueprint: Blueprint, model: keras.Model) -> Blueprint:
     compiled = None
     with suppress(Exception):  # no config, or a loss that is the user's own code
         stored = json.loads(blueprint.files["config.json"])["compile_config"]
-        compiled = _deserialize({"loss": stored["loss"], "loss_weights": stored.get("loss_weights")})
+        compiled = _deserialize(
+            {"loss": stored["loss"], "loss_weights": stored.get("loss_weights")}
+        )
     facts = loss_facts(model, list(Layout.of(model).layers.values()), compiled)
     return replace(blueprint, facts={**blueprint.facts, **facts})
 

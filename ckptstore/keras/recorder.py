@@ -1,0 +1,226 @@
+"""The callback that records a Keras model as it trains."""
+
+from typing import Any
+
+import keras
+
+import ckptstore
+from ckptstore.errors import CkptError
+from ckptstore.keras import trainer
+from ckptstore.keras.validation import describe_validation
+from ckptstore.launch.session import Session
+from ckptstore.recording import Recording
+from ckptstore.store import Location, Store
+
+Logs = dict[str, Any] | None
+
+_RESTART = 1.5  # a rate that fell through an epoch and then jumps by this factor starts a cycle
+
+
+class Recorder(keras.callbacks.Callback):
+    """Keep a checkpoint of every epoch, with its metrics, written in the background.
+
+        model.fit(x, y, validation_data=val, callbacks=[Recorder(store, run="cnn")])
+
+    `store` is a store or its location. `every` adds a checkpoint each so many steps, `keep`
+    prunes as training goes (such as "best=5,last=2"), and `save_validation` stores the
+    validation data too. A failed write never ends the training: `fit` raises once it is over.
+    """
+
+    def __init__(
+        self,
+        store: Store | Location | None = None,
+        run: str | None = None,
+        *,
+        every: int | None = None,
+        keep: str | None = None,
+        save_validation: bool = False,
+    ) -> None:
+        self._attach(Session(ckptstore.open(store), run, every, keep, save_validation))
+
+    def _attach(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self._fit: _Fit | None = None
+        self._training = False
+        # Counting steps is safe on Keras's callback threads, which any batch hook would turn off.
+        self.async_safe = session.every is None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._fit, self._training = None, trainer.is_first_rank(self.model)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        # Only now has every callback had its turn to restore weights and the epoch.
+        if self._training and self._fit is None:
+            try:
+                recording = self.session.recording_for(self.model, resuming=epoch > 0, epoch=epoch)
+                self._fit = _Fit(self, recording, epoch)
+            except CkptError as error:
+                self.session.lose(f"epoch {epoch + 1}", error)
+        if self._fit:
+            self._fit.begin_epoch(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self._fit:
+            self._fit.begin_step(batch)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self._fit:
+            self._fit.steps_ended.add(batch + 1)
+
+    def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        # By now SwapEMAWeights has swapped, wherever it stands among the callbacks.
+        if self._fit and batch == 0:
+            self._fit.begin_validation()
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        if self._fit:
+            self._fit.validated = {f"val_{name}": value for name, value in (logs or {}).items()}
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._fit:
+            self._fit.end_epoch(logs or {})
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        if self._fit:
+            self._fit.end_training()
+        self._fit, self._training = None, False
+        self._finish()
+
+    def _finish(self) -> None:
+        self.session.close()
+
+
+class AddedRecorder(Recorder):
+    """A recorder that was slipped into one `fit`. Its session answers for lost checkpoints."""
+
+    def __init__(self, session: Session) -> None:
+        self._attach(session)
+
+    def leave(self) -> None:
+        """Keras calls no hook after an exception, so the wrapper of `fit` calls this."""
+        if self._fit:
+            try:
+                self._fit.salvage()
+            finally:
+                self._fit = None
+                self._finish()
+
+    def _finish(self) -> None:
+        self.session.finish(self._model)
+
+
+class _Fit:
+    """One call of `fit`, from its first epoch on."""
+
+    def __init__(self, recorder: Recorder, recording: Recording, first_epoch: int) -> None:
+        self._recorder, self._recording = recorder, recording
+        self._every = recorder.session.every
+        self._steps_an_epoch: int | None = (recorder.params or {}).get("steps")
+        # Epochs and steps keep counting across calls; the optimizer's count restarts at `compile`.
+        start = recorder.session.start_of(recording)
+        within_an_epoch = start is not None and not (start.metrics or start.tag)
+        self._epochs_before = max((recording.last_epoch or 0) - within_an_epoch - first_epoch, 0)
+        self._steps_before = recording.last_step or first_epoch * (self._steps_an_epoch or 0)
+        self._last_step = self._steps_before
+        self._epoch: int | None = None
+        self._rate: float | None = None
+        self._rate_is_due = True
+        self._restart_above: float | None = None
+        self._staged_step: int | None = None
+        self._staged_epoch: bool | None = None
+        self._described = self._directed = False
+        self.steps_ended: set[int] = set()
+        self.validated: dict[str, Any] = {}
+
+    @property
+    def _model(self) -> keras.Model:
+        return self._recorder.model  # on JAX, reading this brings the variables up to date
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = self._epochs_before + epoch + 1
+        self.steps_ended, self.validated, self._staged_epoch = set(), {}, None
+
+    def begin_step(self, done: int) -> None:
+        """Unlike the end of a step, this always runs on the training thread."""
+        self._commit_step(ran=True)
+        if self._rate_is_due:
+            self._read_rate()
+        step = self._steps_before + done
+        if self._every and step // self._every > self._last_step // self._every:
+            self._last_step = step
+            self._staged_step = step if self._stage() else None
+
+    def begin_validation(self) -> None:
+        if self._epoch is None or self._staged_epoch is not None:
+            return
+        self._commit_step(ran=self._step > (self._staged_step or 0))
+        if not self._described:
+            self._described = True
+            describe_validation(self._model, self._recording, self._recorder.session)
+        self._staged_epoch = self._stage()
+
+    def end_epoch(self, metrics: dict[str, Any]) -> None:
+        model, step = self._model, self._step
+        self._commit_step(ran=step > (self._staged_step or 0))
+        if not self._directed:
+            self._directed = True
+            self._recording.directions.update(trainer.directions(model))
+        rate = self._rate if trainer.optimizer_is_used(model) else None
+        # Validated weights that could not be taken then may be others by now.
+        staged = self._stage() if self._staged_epoch is None else self._staged_epoch
+        epoch, self._epoch = self._epoch, None
+        if staged:
+            self._recording.commit(epoch=epoch, step=step, metrics=metrics, learning_rate=rate)
+        self._steps_before = self._last_step = step
+        self._rate_is_due = True
+        # A cycle of one epoch starts each epoch at the same rate, so only this shows its restart.
+        final = trainer.learning_rate(model)
+        fell = rate is not None and final is not None and final < rate
+        self._restart_above = _RESTART * final if fell and final is not None else None
+
+    def end_training(self) -> None:
+        """Keras puts the optimizer's moving average into the model only as training ends."""
+        run = self._recording
+        if trainer.uses_ema(self._model) and run.last_epoch and self._stage():
+            run.commit(epoch=run.last_epoch, step=run.last_step, tag="final")
+
+    def salvage(self) -> None:
+        """Keep an epoch that was over when another callback raised: a backup may start there."""
+        if self._epoch is None:
+            return
+        trained = self._step - self._steps_before == self._steps_an_epoch
+        if self.validated or (trained and self._staged_epoch is None):
+            self.end_epoch(self.validated or self._model.get_metrics_result())
+        else:
+            self._commit_step(ran=True)
+
+    @property
+    def _step(self) -> int:
+        done = max(self.steps_ended.copy(), default=0)
+        # With `steps_per_execution`, Keras counts the last group of steps as a full one.
+        return self._steps_before + min(done, self._steps_an_epoch or done)
+
+    def _stage(self) -> bool:
+        try:
+            self._recording.stage(self._model)
+        except Exception as error:  # a custom layer may save itself in any way, or fail to
+            self._recorder.session.lose(f"a checkpoint of run {self._recording.name!r}", error)
+            return False
+        return True
+
+    def _commit_step(self, ran: bool) -> None:
+        """Keras begins one step more than the data has: weights staged there are the epoch's."""
+        if self._staged_step is not None and ran:
+            self._recording.commit(
+                epoch=self._epoch, step=self._staged_step, learning_rate=self._rate
+            )
+            self._rate_is_due = True
+        self._staged_step = None
+
+    def _read_rate(self) -> None:
+        """A checkpoint carries the rate at the start of the steps that led to it."""
+        self._rate, self._rate_is_due = trainer.learning_rate(self._model), False
+        if self._restart_above is not None and (self._rate or 0) > self._restart_above:
+            self._recording.new_cycle()
+        self._restart_above = None

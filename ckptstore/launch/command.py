@@ -1,0 +1,79 @@
+"""The side of `ckpt record` that starts the command and answers for its checkpoints."""
+
+import json
+import os
+import signal
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptstore.launch import ledger, process
+from ckptstore.launch.child import SETTINGS
+from ckptstore.launch.session import Session
+from ckptstore.launch.summary import describe, nothing_recorded
+from ckptstore.notices import notice
+
+if TYPE_CHECKING:
+    from ckptstore.store import Store
+
+_BOOT = Path(__file__).resolve().with_name("boot")
+
+
+def record_command(
+    store: "Store",
+    command: Sequence[str],
+    run: str | None = None,
+    *,
+    every: int | None = None,
+    keep: str | None = None,
+    save_validation: bool = False,
+) -> int:
+    """Run a command and record its training. Returns its exit code, or 1 for 0 after a loss."""
+    family = Session(store, run, every, keep, save_validation).family  # refuses bad options
+    location = store.location  # absolute, so the script may change directory
+    settings = {
+        "store": location,
+        "run": run,
+        "every": every,
+        "keep": keep,
+        "save_validation": save_validation,
+        "family": family,
+        "command": list(command),
+    }
+    before = {known.exact_name for known in store.runs()}
+    with tempfile.TemporaryDirectory(prefix="ckpt-record-", ignore_cleanup_errors=True) as folder:
+        path = filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])
+        added = {
+            "PYTHONPATH": os.pathsep.join(path),
+            "CKPT_STORE": location,
+            ledger.VARIABLE: folder,
+            SETTINGS: json.dumps(settings),
+        }
+        code = process.run(command, os.environ | added)
+        book = ledger.Ledger(Path(folder))
+        entries, faults = book.entries(), book.faults()
+    # A script may also record by hand, with `store.record`.
+    runs = {known.exact_name: known for known in store.runs()}
+    ours = {entry.exact_name for entry in entries} or runs.keys() - before
+    lines = [describe(known) for name, known in runs.items() if name in ours]
+    for line in lines:
+        notice(line)
+    if code in (-signal.SIGTERM, 128 + signal.SIGTERM):  # a writer drains then, but cannot report
+        entries = [entry for entry in entries if entry.closed]
+    losses = faults + list(dict.fromkeys(filter(None, map(_loss, entries))))
+    for loss in losses:
+        notice(loss)
+    if lines and not losses:
+        notice(f"recorded in {location}. Next: `ckpt ls`, or `ckpt ensemble --strategy cs`.")
+    elif not (lines or losses):
+        notice("nothing was recorded." if entries or code else nothing_recorded(location))
+    return code or int(bool(losses))
+
+
+def _loss(entry: ledger.Entry) -> str | None:
+    if entry.error:
+        return f"run {entry.run!r} is incomplete: {entry.error}"
+    if not entry.closed:
+        return f"run {entry.run!r} was cut off, so its last checkpoint may be missing."
+    return None
