@@ -11,11 +11,12 @@ from types import TracebackType
 from typing import Any, Self
 
 from ckptstore import background, models
-from ckptstore.archive.garbage import collect, delete_records, remove_run
-from ckptstore.archive.prune import choose
+from ckptstore.archive.garbage import remove_run
+from ckptstore.archive.keeper import Keeper
 from ckptstore.archive.records import Record
 from ckptstore.archive.root import SUFFIX_LENGTH, Archive
 from ckptstore.archive.writer import Draft, Writer
+from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.metrics import Mode, plain_metrics
 from ckptstore.notices import notice
@@ -44,7 +45,7 @@ class Recording:
         folder: str | None,
         name: str,
         *,
-        start: int | None,
+        start: Checkpoint | None,
         family: str | None,
         command: Sequence[str],
         keep: Rules | None,
@@ -60,7 +61,7 @@ class Recording:
         self.validation: Tensors | None = None
         self.lost = 0
         """How many checkpoints could not be written."""
-        self._archive, self._keep, self._strict, self._ordered = archive, keep, strict, ordered
+        self._archive, self._strict, self._ordered = archive, strict, ordered
         self._writer = Writer(archive, folder, "recording", command) if folder else None
         self.exact_name = f"{name}@{folder[-SUFFIX_LENGTH:]}" if folder else name
         records = self._writer.run.records if self._writer else []
@@ -70,7 +71,7 @@ class Recording:
         self._buffers: list[tuple[Buffered, threading.Event]] = []
         self._staged: _Staged | None = None
         self._failures: list[str] = []
-        self._keep_problem: str | None = None
+        self._keeper = Keeper(archive, self._writer, name, keep) if self._writer and keep else None
         self._pid, self._closed = os.getpid(), False
         background.watch(self)
 
@@ -178,13 +179,11 @@ class Recording:
         background.release(self)
         if writer := self._writer:
             writer.close()
-            if writer.last_sequence:
-                self._apply_keep(writer)
-                if self._keep_problem:
-                    notice(f"--keep removed nothing: {self._keep_problem}")
-            else:
+            if not writer.last_sequence:
                 with suppress(StorageError):
                     remove_run(self._archive, writer.run.listing.folder)
+            elif self._keeper:
+                self._keeper.finish()
         self._raise_failures()
 
     def drain(self) -> None:
@@ -221,21 +220,8 @@ class Recording:
             if not self._strict:
                 notice(f"{self._failures[-1]} Training goes on; the next checkpoint will be tried.")
         else:
-            self._apply_keep(writer)
-
-    def _apply_keep(self, writer: Writer) -> None:
-        if self._keep is None:
-            return
-        folder = writer.run.listing.folder
-        try:
-            run = self._archive.read_run(folder, indexed=False)
-            _, removed = choose(self._archive, run, self.name, self._keep)
-            if removed:
-                delete_records(self._archive, folder, [c.sequence for c in removed])
-                collect(self._archive, folder)
-            self._keep_problem = None
-        except CkptError as error:
-            self._keep_problem = str(error)
+            if self._keeper:
+                self._keeper.committed()
 
     def _discard_staged(self) -> None:
         staged, writer, self._staged = self._staged, self._writer, None

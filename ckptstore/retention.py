@@ -47,7 +47,7 @@ class Rules:
         return dict(reasons)
 
     def _periodic(self, history: History) -> list[Checkpoint]:
-        ends = {c.sequence if c.epoch is None else c.epoch: c for c in history}
+        ends = {c.sequence if c.epoch is None else c.epoch: c for c in history if not c.tag}
         return [checkpoint for number, checkpoint in ends.items() if number % self.every == 0]
 
 

@@ -89,7 +89,7 @@ class Store:
         if _is_first_rank():
             named = None
             if isinstance(resume, Checkpoint):
-                named, start = self._select(resume.exact_run)[0], resume.sequence
+                named, start = self._select(resume.exact_run)[0], resume
             elif resume and self._archive.exists():
                 named = catalog.by_name(self._archive, name)
             if named:
@@ -289,7 +289,9 @@ class Store:
 
         if not run:
             raise CkptError("name the runs to remove, with --run.")
-        plans = [plan(self._archive, named, None) for named in self._select(run)]
+        names = [run] if isinstance(run, str) else run
+        chosen = catalog.select(self._archive, names, unlisted=True)
+        plans = [plan(self._archive, named, None) for named in chosen]
         return plans if dry_run else self.carry_out(plans)
 
     def carry_out(self, plans: "Sequence[Pruning]") -> "list[Pruning]":
@@ -309,14 +311,17 @@ class Store:
 
         return [compact_if_idle(self._archive, named, abandoned) for named in self._select(run)]
 
-    def copy(self, *runs: str, to: "Location | Store") -> "list[Copy]":
-        """Copy runs to another store, verified. Copying again adds only what is missing."""
+    def copy(self, *runs: str, to: "Location | Store", abandoned: bool = False) -> "list[Copy]":
+        """Copy runs to another store, verified. Copying again adds only what is missing.
+
+        `abandoned` vouches that no other machine is still recording these runs into the target.
+        """
         from ckptstore.archive.copy import copy
 
         target = to if isinstance(to, Store) else Store(to)
         if target.location == self.location:
             raise CkptError(f"{self.location} is both source and target. Name another with --to.")
-        return [copy(self._archive, named, target._archive) for named in self._select(runs)]
+        return [copy(self._archive, x, target._archive, abandoned) for x in self._select(runs)]
 
     def _select(self, runs: Runs, siblings: bool = False) -> list[catalog.Named]:
         patterns = [runs] if isinstance(runs, str) else list(runs or ())

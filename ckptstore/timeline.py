@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from ckptstore.archive.records import Record, current
+from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError
 
 _RESTART = 1.01  # a learning rate that has fallen and then rises by this factor starts a cycle
@@ -24,14 +25,17 @@ class Timeline:
     _rate: float | None
     _rate_has_fallen: bool
 
-    def __init__(self, records: Sequence[Record], start: int | None, ordered: bool) -> None:
-        """Continue after `records`, or after the one whose sequence number is `start`."""
+    def __init__(self, records: Sequence[Record], start: Checkpoint | None, ordered: bool) -> None:
+        """Continue after `records`, or after `start`, which may be pruned or superseded by now."""
         self._ordered = ordered
         self._earlier = current(records)
         self._spans = sorted({(a, b) for record in records for a, b in record.supersedes})
         self._begun = self._cycle_is_due = False
-        numbers = [record.sequence for record in self._earlier]
-        self._go_back(numbers.index(start) + 1 if start in numbers else len(numbers))
+        if start is None:
+            self._go_back(len(self._earlier))
+        else:
+            self._go_back(sum((*r.position, r.sequence) <= start.order[1:] for r in self._earlier))
+            self.epoch, self.step = start.epoch, start.step
 
     def new_cycle(self) -> None:
         self._cycle_is_due = True

@@ -47,8 +47,11 @@ def by_name(archive: Archive, name: str) -> Named | None:
     return None
 
 
-def select(archive: Archive, patterns: Sequence[str]) -> list[Named]:
-    """The runs that these names and globs mean. With none, the one most recently written."""
+def select(archive: Archive, patterns: Sequence[str], unlisted: bool = False) -> list[Named]:
+    """The runs that these names and globs mean. With none, the one most recently written.
+
+    `unlisted` also finds, by its exact name, a run whose checkpoints are all set aside.
+    """
     archive.require()
     if not patterns:
         if runs := all_runs(archive):
@@ -59,10 +62,12 @@ def select(archive: Archive, patterns: Sequence[str]) -> list[Named]:
         )
     chosen: dict[str, Named] = {}
     for pattern in patterns:
-        if named := by_name(archive, pattern):
+        if named := by_name(archive, pattern) or (unlisted and _set_aside(archive, pattern)):
             matches = [named]
         else:
             runs = all_runs(archive)
+            if any(sign in pattern for sign in "*?["):
+                _require_named(runs)
             matches = [
                 named
                 for named in runs
@@ -82,9 +87,22 @@ def siblings(archive: Archive, named: Named) -> list[Named]:
     families = {record.family for record in named.run.require_whole().records}
     return [
         other
-        for other in all_runs(archive)
+        for other in _require_named(all_runs(archive))
         if any(record.family in families for record in other.run.generations.values())
     ]
+
+
+def _set_aside(archive: Archive, name: str) -> Named | None:
+    runs = (archive.read_run(x.folder) for x in archive.list() if x.aside and not x.newest)
+    return next((Named(name, run) for run in runs if run.exact_name == name), None)
+
+
+def _require_named(runs: list[Named]) -> list[Named]:
+    """A run with no readable record might have any name, and any siblings."""
+    for named in runs:
+        if not named.run.generations:
+            named.run.require_whole()
+    return runs
 
 
 def _newest(archive: Archive, name: str, suffix: str = "") -> StoredRun | None:

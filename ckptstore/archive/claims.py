@@ -19,6 +19,9 @@ from ckptstore.tensors import hash_text
 
 Purpose = Literal["recording", "compacting", "copying"]
 
+# A full disk has no room for the mark that closes a claim, but this process still knows.
+_released: set[tuple[int, float]] = set()
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -42,11 +45,21 @@ class Claim:
 
     @property
     def alive(self) -> bool | None:
-        """Whether the process still runs. None if it is on another machine."""
+        """Whether the writer is still at work. None if that cannot be seen from here."""
         if self.machine != _machine():
             return None
-        born = _born(self.pid)
+        if (self.pid, self.time) in _released:
+            return False
+        import psutil
+
+        try:
+            born = _born(self.pid)
+        except psutil.Error:  # another user's process may be hidden, and yet alive
+            return None if psutil.pid_exists(self.pid) else False
         return born is not None and abs(born - self.born) < 2
+
+    def release(self) -> None:
+        _released.add((self.pid, self.time))
 
     def encode(self, path: str) -> bytes:
         return seal(path, asdict(self))
@@ -72,8 +85,7 @@ def _born(pid: int) -> float | None:
     """When a live process started, in seconds after boot, so that setting the clock is harmless."""
     import psutil
 
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            return process.create_time() - psutil.boot_time()
-    return None
+    process = psutil.Process(pid)
+    if process.status() == psutil.STATUS_ZOMBIE:
+        return None
+    return process.create_time() - psutil.boot_time()

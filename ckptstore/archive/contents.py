@@ -73,7 +73,7 @@ class StoredContents:
                 return action(parts[part])
             except DamageError as error:
                 run = self._archive.read_run(self._folder).require_whole()
-                now = next((r for r in run.records if r.sequence == record.sequence), None)
+                now = next((r for r in run.records if r.identity == record.identity), None)
                 if now is None:
                     raise PrunedError(
                         f"checkpoint {label(record)} has been pruned since it was chosen. "

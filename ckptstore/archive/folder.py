@@ -56,9 +56,9 @@ class Folder:
 
     def documents(self, folder: str, depth: int) -> list[Entry]:
         folders = [folder]
-        for _ in range(depth):
+        for _ in range(depth - 1):
             folders = [f"{above}/{name}" for above in folders for name in self.children(above)]
-        return self._entries([f"{name}/{DOCUMENT}" for name in folders])
+        return [entry for above in folders for entry in self._documents_in(above)]
 
     def walk(self, folder: str) -> list[Entry]:
         return self._entries(
@@ -126,6 +126,18 @@ class Folder:
 
     def _path(self, key: str) -> str:
         return f"{self.location}/{key}"
+
+    def _documents_in(self, folder: str) -> list[Entry]:
+        """Looks again, or a record that is replaced meanwhile would show in neither generation."""
+        entries: list[Entry] = []
+        seen: set[str] = set()
+        while names := set(self.children(folder)) - seen:
+            found = self._entries([f"{folder}/{name}/{DOCUMENT}" for name in names])
+            entries += found
+            if seen and len(found) == len(names):
+                break
+            seen |= names
+        return entries
 
     def _entries(self, keys: list[str]) -> list[Entry]:
         entries = []

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ckptstore.archive import index
 from ckptstore.archive.documents import GROUP
 from ckptstore.archive.layout import Listing, folder_of, pack_origin
+from ckptstore.archive.records import current
 from ckptstore.archive.root import Archive, StoredRun
-from ckptstore.archive.storage import Entry
 from ckptstore.errors import StorageError
 from ckptstore.parallel import for_each
 
@@ -20,13 +20,15 @@ _DISPLACED_GRACE = 24 * 3600
 
 @dataclass(frozen=True)
 class Survey:
-    """A run's records, and those of its packs that no writer can still be about to commit."""
+    """A run's records and packs."""
 
     run: StoredRun
+    packs: frozenset[str]
     settled: frozenset[str]
+    """The packs that no writer can still be about to commit."""
 
-    def unused(self, without: Collection[int] = ()) -> set[str]:
-        """The packs that nothing needs, once the checkpoints `without` are gone."""
+    def unnamed(self, without: Collection[int] = ()) -> set[str]:
+        """The packs that no record needs, once the checkpoints `without` are gone."""
         listing = self.run.listing
         needed = {
             name
@@ -37,75 +39,65 @@ class Survey:
         # An unreadable record may name any pack of its own number or earlier.
         unreadable = [at[0] for at in listing.records if at not in self.run.generations]
         floor = max(0, 0, *(sequence for sequence in unreadable if sequence not in without))
-        return {name for name in self.settled - needed if (pack_origin(name) or (0,))[0] > floor}
+        return {name for name in self.packs - needed if (pack_origin(name) or (0,))[0] > floor}
+
+    def unused(self, without: Collection[int] = ()) -> set[str]:
+        return self.unnamed(without) & self.settled
 
 
 def survey(archive: Archive, folder: str) -> Survey:
-    """The order matters: packs, then writers' progress, then the records that are trusted."""
-    packs = archive.storage.children(Listing(folder).packs_folder)
-    while True:
-        before = archive.read_run(folder)
-        done = {writer for writer in _writers(packs) if _is_done(before, writer)}
-        run = archive.read_run(folder, indexed=False)
-        # A listing can miss what is added or removed while it is taken. If this one has all of
-        # the first, it has every record that can name a pack called settled below.
-        if before.listing.records.keys() <= run.listing.records.keys():
-            break
+    """The order matters: packs, then writers' progress, then the records that are trusted.
+
+    A listing can miss what is added while it is taken, but not what was there before it began.
+    """
+    names = archive.storage.children(Listing(folder).packs_folder)
+    origins = {name: origin for name in names if (origin := pack_origin(name))}
+    before = archive.read_run(folder)
+    done = {writer for writer in {w for _, w in origins.values()} if _is_done(before, writer)}
+    run = archive.read_run(folder, indexed=False)
+    # Each commit builds only on the writer's last, so a record vouches for its writer's packs up
+    # to its own number: those that it does not name, no later commit will.
     reached: dict[int, int] = {}
-    for (sequence, _), record in before.generations.items():
-        claim = before.claims.get(record.writer)
-        # A compaction's newest record is not spared by pruning, so it vouches for nothing.
-        if claim and claim.purpose != "compacting" and record.writer == before.listing.last_writer:
-            reached[record.writer] = max(sequence, reached.get(record.writer, 0))
-    settled = (
-        name
-        for name in packs
-        if (origin := pack_origin(name))
-        and (origin[1] in done or origin[0] <= reached.get(origin[1], 0))
-    )
-    return Survey(run, frozenset(settled))
+    for at, record in run.generations.items():
+        if at in before.generations:
+            reached[record.writer] = max(record.sequence, reached.get(record.writer, 0))
+    settled = (name for name, (n, w) in origins.items() if w in done or n <= reached.get(w, 0))
+    return Survey(run, frozenset(origins), frozenset(settled))
 
 
-def anchor(run: StoredRun) -> int | None:
-    """The record that an unfinished writer builds on, which must not be deleted."""
-    writer = run.listing.last_writer
-    claim = run.claims.get(writer)
-    if writer in run.listing.closed or (claim and claim.purpose == "compacting"):
-        return None
-    return max((r.sequence for r in run.records if r.writer == writer), default=None)
-
-
-def delete_records(archive: Archive, folder: str, sequences: Iterable[int]) -> None:
-    """Delete checkpoints in the order given, so that a compaction cannot bring one back."""
-    storage, order = archive.storage, list(sequences)
+def delete_records(archive: Archive, folder: str, sequences: Collection[int]) -> None:
+    """Delete checkpoints so that neither a crash nor a compaction brings any back."""
+    storage, doomed = archive.storage, set(sequences)
     for _ in range(2):  # again, for a compaction that began or committed meanwhile
         run = archive.read_run(folder)
-        by_sequence: dict[int, list[Entry]] = {}
-        for (sequence, _generation), entry in sorted(run.listing.records.items()):
-            by_sequence.setdefault(sequence, []).append(entry)
-        compacting = _being_compacted(run)
-        for sequence in order:
-            if compacting and sequence not in run.listing.pruned:
-                with suppress(StorageError):  # on a full disk, the compaction cannot commit either
-                    storage.publish(run.listing.mark_path(sequence, "pruned"), GROUP)
-            for entry in by_sequence.get(sequence, ()):
-                storage.delete(folder_of(entry))
-        if by_sequence.keys() & order:
-            storage.sync(folder)
+        listing = run.listing
+        if _being_compacted(run):
+            for sequence in sorted(doomed - listing.pruned):
+                with suppress(StorageError):  # no room: the compaction's own check must do
+                    storage.publish(listing.mark_path(sequence, "pruned"), GROUP)
+        # What is superseded must be gone for good before the records that say so go.
+        shown = {record.sequence for record in current(run.generations.values())}
+        for batch in (doomed - shown, doomed & shown):
+            entries = [entry for at, entry in sorted(listing.records.items()) if at[0] in batch]
+            _delete(archive, map(folder_of, entries))
+            if entries:
+                storage.sync(folder)
 
 
 def collect(archive: Archive, folder: str) -> None:
-    """Delete the packs, marks and cached arrays that no checkpoint needs."""
+    """Delete the old generations, packs, marks and cached arrays that no checkpoint needs."""
     storage = archive.storage
-    run = archive.read_run(folder)
-    if run.listing.pruned and not _being_compacted(run):
-        delete_records(archive, folder, run.listing.pruned)
-        for sequence in run.listing.pruned:
-            storage.delete(run.listing.mark_path(sequence, "pruned"))
-    cached = storage.children(run.listing.cache_folder)
+    run = archive.read_run(folder, indexed=False).require_whole()
+    listing, newest = run.listing, run.listing.newest
+    if old := [entry for at, entry in listing.records.items() if newest.get(at[0], entry) != entry]:
+        storage.sync(folder)  # whoever published their successors may not have yet
+        _delete(archive, map(folder_of, old))
+    if listing.pruned and not _being_compacted(run):
+        delete_records(archive, folder, listing.pruned)
+        _delete(archive, [listing.mark_path(sequence, "pruned") for sequence in listing.pruned])
+    cached = storage.children(listing.cache_folder)
     found = survey(archive, folder)
-    listing = found.run.require_whole().listing
-    alive = {f"{sequence:08d}" for sequence, _ in listing.records}
+    alive = {f"{sequence:08d}" for sequence, _ in found.run.require_whole().listing.records}
     doomed = [f"{listing.packs_folder}/{name}" for name in sorted(found.unused())]
     doomed += [
         f"{listing.cache_folder}/{name}"
@@ -114,16 +106,17 @@ def collect(archive: Archive, folder: str) -> None:
     ]
     if doomed:
         storage.sync(folder)  # another process may have deleted the records and not yet synced
-    for_each(storage.delete, doomed, 8 if storage.remote else 1)
+    _delete(archive, doomed)
     index.forget(storage.index_path, folder)
 
 
 def remove_run(archive: Archive, folder: str) -> None:
     storage, listing = archive.storage, archive.read_run(folder).listing
-    # Superseded records have the lower numbers, so none outlives the record that hides it.
-    delete_records(archive, folder, sorted({sequence for sequence, _ in listing.records}))
+    delete_records(archive, folder, {sequence for sequence, _ in listing.records})
+    # Its own folder goes last, so that the next prune can find and finish an interrupted removal.
     for place in (listing.packs_folder, listing.cache_folder, folder):
         storage.delete(place)
+        storage.sync(place.rpartition("/")[0])
     index.forget(storage.index_path, folder)
 
 
@@ -135,8 +128,8 @@ def pack_sizes(archive: Archive, folder: str) -> Counter[str]:
     return sizes
 
 
-def _writers(packs: Iterable[str]) -> set[int]:
-    return {origin[1] for name in packs if (origin := pack_origin(name))}
+def _delete(archive: Archive, folders: Iterable[str]) -> None:
+    for_each(archive.storage.delete, folders, 8 if archive.storage.remote else 1)
 
 
 def _is_done(run: StoredRun, writer: int) -> bool:

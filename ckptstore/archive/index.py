@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ckptstore.archive.documents import is_intact
+from ckptstore.archive.layout import folder_of
 from ckptstore.archive.storage import Entry
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, stamp TEXT, body BLOB)"
@@ -20,16 +21,15 @@ def create(path: Path) -> None:
 
 def lookup(path: Path, folder: str, entries: Sequence[Entry]) -> dict[str, bytes]:
     """The cached documents below `folder` that are intact and whose files have not changed."""
-    stamps = {entry.key: entry.stamp for entry in entries}
     with _tolerant(path), _connected(path) as database:
         rows = database.execute(f"SELECT key, stamp, body FROM documents WHERE {_WITHIN}", [folder])
+        bodies = {(key, stamp): body for key, stamp, body in rows}
         return {
-            key: body
-            for key, stamp, body in rows
-            if stamps.get(key) == stamp
-            and isinstance(body, bytes)
+            entry.key: body
+            for entry in entries
+            if isinstance(body := bodies.get((entry.key, entry.stamp)), bytes)
             and is_intact(body)
-            and f'"path":"{key.rpartition("/")[0]}"'.encode() in body
+            and f'"path":"{folder_of(entry)}"'.encode() in body
         }
     return {}
 

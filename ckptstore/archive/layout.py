@@ -71,6 +71,11 @@ class Listing:
         return f"{CACHE}/{self.id}"
 
     @property
+    def documents(self) -> list[Entry]:
+        """The entries whose content matters. A mark says all by its name."""
+        return [*self.records.values(), *self.claims.values()]
+
+    @property
     def newest(self) -> dict[int, Entry]:
         """Each checkpoint's newest generation, in order of sequence number."""
         hidden = self.aside | self.pruned

@@ -8,14 +8,7 @@ from typing import Any
 from ckptstore.archive.catalog import Named
 from ckptstore.archive.compact import compact, pins_dead_packs
 from ckptstore.archive.contents import checkpoints
-from ckptstore.archive.garbage import (
-    anchor,
-    collect,
-    delete_records,
-    pack_sizes,
-    remove_run,
-    survey,
-)
+from ckptstore.archive.garbage import collect, delete_records, pack_sizes, remove_run, survey
 from ckptstore.archive.root import Archive, StoredRun
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
@@ -56,24 +49,20 @@ def choose(
     mode: Mode | None = None,
 ) -> tuple[dict[Checkpoint, list[str]], dict[Checkpoint, str]]:
     """The checkpoints to keep and to remove, with reasons."""
-    current = {record.sequence: place for place, record in enumerate(run.current())}
+    history = History(checkpoints(archive, run, run.current(), name), metric, mode)
     everything = checkpoints(archive, run, run.records, name)
-    in_order = sorted((c for c in everything if c.sequence in current), key=lambda c: c.order)
-    history = History(in_order, metric, mode)
     if metric is not None:
         _ = history.metric  # a mistyped name deletes nothing, whichever rules are given
-    kept = rules.reasons(history, growing=run.state != "finished")
-    spared = anchor(run)
-    for checkpoint in everything:
-        if checkpoint.sequence == spared:
-            kept.setdefault(checkpoint, ["newest of an unfinished run"])
+    growing = run.state not in ("finished", "compacting")
+    kept = rules.reasons(history, growing=growing)
+    if growing and everything:  # its writer builds on it, and a resume starts from it
+        kept.setdefault(everything[-1], ["newest of an unfinished run"])
     if not kept:
         raise CkptError(
             f"these rules keep no checkpoint of run {name!r}. Add last=1, or remove the whole run "
             "with `ckpt prune --all`."
         )
-    # Superseded ones go first, or a crash could delete the record that hides them and no more.
-    removed = {c: "superseded" for c in everything if c.sequence not in current and c not in kept}
+    removed = {c: "superseded" for c in everything if c not in kept}
     return kept, removed | {c: "no rule keeps it" for c in history if c not in kept}
 
 
@@ -103,23 +92,28 @@ def apply(archive: Archive, pruning: Pruning) -> int:
     folder = pruning.folder
     run = archive.read_run(folder, indexed=False)
     before = pack_sizes(archive, run.listing.packs_folder).total()
+    doomed = {checkpoint.sequence for checkpoint in pruning.removed}
     if pruning.whole_run:
         _refuse_live(run, pruning.run)
+        changed = {record.sequence for record in run.records} - doomed
+    else:
+        changed = {c.sequence for c in pruning.kept} - {r.sequence for r in run.current()}
+    if changed:
+        raise CkptError(f"run {pruning.run!r} has changed since the plan was made. Prune it again.")
+    if pruning.whole_run:
         remove_run(archive, folder)
         return before
-    if {c.sequence for c in pruning.kept} - {record.sequence for record in run.current()}:
-        raise CkptError(f"run {pruning.run!r} has changed since the plan was made. Prune it again.")
-    delete_records(archive, folder, [checkpoint.sequence for checkpoint in pruning.removed])
+    delete_records(archive, folder, doomed)
     collect(archive, folder)
     run = archive.read_run(folder)
     if run.state == "finished" and pins_dead_packs(run):
-        try:
+        with suppress(CkptError):  # no room, say: the pruning itself is done
             compact(archive, folder)
-        except StorageError:
-            notice(
-                f"the checkpoints left in {pruning.run!r} are differences from removed ones, whose "
-                "bytes stay until there is room for `ckpt compact`."
-            )
+    if pins_dead_packs(archive.read_run(folder)):
+        notice(
+            f"the checkpoints left in {pruning.run!r} are differences from removed ones, whose "
+            "bytes stay until `ckpt compact` has rewritten them."
+        )
     return max(0, before - pack_sizes(archive, run.listing.packs_folder).total())
 
 
@@ -134,5 +128,5 @@ def sweep(archive: Archive) -> None:
 
 
 def _refuse_live(run: StoredRun, name: str) -> None:
-    if run.state not in ("finished", "interrupted", "open"):
+    if run.busy:
         raise CkptError(f"a process is still {run.state} run {name!r}. Stop it first.")

@@ -49,6 +49,11 @@ class Record:
         return (self.epoch or 0, self.step or 0)
 
     @property
+    def identity(self) -> tuple[int, float, str]:
+        """The same in every generation and every copy of one checkpoint."""
+        return (self.sequence, self.time, self.fingerprint)
+
+    @property
     def packs(self) -> set[str]:
         """The packs that hold this checkpoint's own tensors."""
         return {name for part in self.parts.values() for name, _ in part["packs"]}

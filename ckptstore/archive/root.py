@@ -20,7 +20,7 @@ from ckptstore.parallel import ordered_map
 ROOT_DOCUMENT = seal(ROOT, {})
 REPAIR = "Run `ckpt verify --repair` to set the damage aside."
 SUFFIX_LENGTH = 6
-_BYSTANDERS = {"lost+found", "Thumbs.db", "index.sqlite"}
+_BYSTANDERS = {"lost+found", "Thumbs.db", "desktop.ini"}
 
 
 def open_storage(location: str | os.PathLike[str]) -> Storage:
@@ -69,13 +69,22 @@ class StoredRun:
     @property
     def state(self) -> str:
         """finished, interrupted, what its writer is doing, or open if that is on another host."""
-        writer = self.listing.last_writer
-        if writer in self.listing.closed:
-            return "finished"
-        claim = self.claims.get(writer)
-        if claim is None or (alive := claim.alive) is None:
-            return "open"
-        return claim.purpose if alive else "interrupted"
+        for writer in range(self.listing.last_writer, 0, -1):
+            if writer in self.listing.closed:
+                return "finished"
+            claim = self.claims.get(writer)
+            if claim is None or (alive := claim.alive) is None:
+                break
+            if alive:
+                return claim.purpose
+            if claim.purpose != "compacting":  # a killed compaction leaves the run as it was
+                return "interrupted"
+        return "open"
+
+    @property
+    def busy(self) -> bool:
+        """Whether a process on this machine is writing it."""
+        return self.state not in ("finished", "interrupted", "open")
 
     def require_whole(self) -> "StoredRun":
         if damaged := self.damaged:
@@ -102,7 +111,7 @@ class Archive:
             names = {name for name in self.storage.children("") if not name.startswith(".")}
             if self.storage.exists(f"{ROOT}/{DOCUMENT}"):  # another process has just made it
                 return self.exists()
-            if self.storage.children(RUNS):
+            if self.list():
                 raise DamageError(f"{ROOT}/{DOCUMENT} is missing. {REPAIR}") from None
             if names - _BYSTANDERS or os.path.isfile(self.storage.location):
                 raise self._not_a_store() from None
@@ -110,7 +119,7 @@ class Archive:
         if document != ROOT_DOCUMENT:
             with suppress(ValueError, LookupError, TypeError):
                 check_format(json.loads(document)["attributes"]["ckptstore"])
-            if not self.storage.children(RUNS):
+            if not self.list():
                 raise self._not_a_store()
             raise DamageError(f"{ROOT}/{DOCUMENT} is damaged. {REPAIR}")
         self._checked = True
@@ -130,13 +139,17 @@ class Archive:
         self.storage.prepare()
         if not existed:
             self.storage.publish(ROOT, ROOT_DOCUMENT)
+        self.storage.sync("")
         self.make_groups(RUNS, PACKS, CACHE)
         index.create(self.storage.index_path)
 
     def make_groups(self, *folders: str) -> None:
         for folder in folders:
-            if not self.storage.exists(f"{folder}/{DOCUMENT}"):
-                self.storage.publish(folder, GROUP)
+            key = f"{folder}/{DOCUMENT}"
+            if self.storage.exists(key):  # whoever made it may have died before syncing
+                self.storage.sync(folder.rpartition("/")[0])
+            elif not self.storage.publish(folder, GROUP) and not self.storage.exists(key):
+                self.storage.put(key, [GROUP])  # an interrupted removal left it bare
 
     def list(self, folder: str = RUNS) -> "Sequence[Listing]":
         """The runs in the whole store, under one name, or in one run's folder."""
@@ -144,14 +157,15 @@ class Archive:
 
     def read(self, folder: str = RUNS, *, indexed: bool = True) -> "Sequence[StoredRun]":
         """Like `list`, with the documents read. Whatever deletes passes `indexed=False`."""
-        while True:
-            found = self.list(folder)
-            entries = [e for x in found for e in (*x.records.values(), *x.claims.values())]
-            try:
-                documents = self._fetch(folder, entries, indexed)
-            except FileNotFoundError:  # pruned or compacted since it was listed
-                continue
-            return [_parse(listing, documents) for listing in found]
+        found = self.list(folder)
+        documents = self._fetch(folder, [e for x in found for e in x.documents], indexed)
+        runs = []
+        for listing in found:
+            if all(entry.key in documents for entry in listing.documents):
+                runs.append(_parse(listing, documents))
+            else:  # pruned or compacted since it was listed
+                runs += self.read(listing.folder, indexed=indexed)
+        return runs
 
     def read_run(self, folder: str, *, indexed: bool = True) -> StoredRun:
         return next(iter(self.read(folder, indexed=indexed)), StoredRun(Listing(folder)))
@@ -162,11 +176,16 @@ class Archive:
             index.create(path)
         documents = index.lookup(path, folder, entries) if indexed and entries else {}
         missing = [entry for entry in entries if entry.key not in documents]
-        keys = [entry.key for entry in missing]
-        bodies = list(ordered_map(self.storage.get, keys, 32 if self.storage.remote else 1))
-        if indexed and missing:
-            index.remember(path, dict(zip(missing, bodies, strict=True)))
-        return documents | dict(zip(keys, bodies, strict=True))
+        bodies = ordered_map(self._get, missing, 32 if self.storage.remote else 1)
+        fetched = {e: body for e, body in zip(missing, bodies, strict=True) if body is not None}
+        if indexed and fetched:
+            index.remember(path, fetched)
+        return documents | {entry.key: body for entry, body in fetched.items()}
+
+    def _get(self, entry: Entry) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self.storage.get(entry.key)
+        return None
 
     def _not_a_store(self) -> CkptError:
         return CkptError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ckptstore.archive import index
 from ckptstore.archive.claims import Claim
+from ckptstore.archive.compact import pins_dead_packs
 from ckptstore.archive.contents import label, read_cached
 from ckptstore.archive.documents import GROUP
 from ckptstore.archive.garbage import survey
@@ -44,7 +45,7 @@ class Verification:
         return all(damage.repaired for damage in self.damage)
 
 
-class PackChecker:
+class _PackChecker:
     """Checks each pack once, however many checkpoints share it."""
 
     def __init__(self, shelf: Shelf) -> None:
@@ -52,7 +53,7 @@ class PackChecker:
         self._known: dict[tuple[str, ...], dict[str, str]] = {}
         self._recent: list[Pack] = []
 
-    def problems(self, record: Record, *, digests: bool = True) -> dict[str, str]:
+    def problems(self, record: Record) -> dict[str, str]:
         """What is wrong with each damaged tensor of a checkpoint."""
         found: dict[str, str] = {}
         for name, part in record.parts.items():
@@ -64,17 +65,17 @@ class PackChecker:
                 continue
             self._recent = [*packed.packs, *self._recent[:16]]  # the next record shares them
             for pack in packed.packs:
-                for tensor, problem in self._check(pack, digests).items():
+                for tensor, problem in self._check(pack).items():
                     if packed.owner(tensor) is pack:
                         found[prefix + tensor] = problem
             if not prefix and fingerprint(packed.specs, packed.digests()) != record.fingerprint:
                 found[_WHOLE] = "its packs do not add up to its fingerprint"
         return found
 
-    def _check(self, pack: Pack, digests: bool) -> dict[str, str]:
+    def _check(self, pack: Pack) -> dict[str, str]:
         ref: PackRef = pack.ref
         if tuple(ref) not in self._known:
-            self._known[tuple(ref)] = dict(_bad_indexes(pack)) | dict(_bad_tensors(pack, digests))
+            self._known[tuple(ref)] = dict(_bad_indexes(pack)) | dict(_bad_tensors(pack))
         return self._known[tuple(ref)]
 
 
@@ -87,12 +88,9 @@ def _bad_indexes(pack: Pack) -> Iterator[tuple[str, str]]:
                 yield name, problem
 
 
-def _bad_tensors(pack: Pack, digests: bool) -> Iterator[tuple[str, str]]:
+def _bad_tensors(pack: Pack) -> Iterator[tuple[str, str]]:
     packed = Packed([pack])
     try:
-        if not digests:
-            pack.shards.read_through()
-            return
         computed = packed.compute_digests()
     except DamageError:  # go over it again, a tensor at a time, to name them
         for name, spec in packed.specs.items():
@@ -130,9 +128,9 @@ def verify(archive: Archive, folders: Sequence[str] | None, repair: bool) -> Ver
 
 
 def _groups(archive: Archive, listings: Sequence[Listing]) -> dict[str, bytes]:
-    """The documents whose content is fixed. A kill can leave a folder unmade, but never bare."""
+    """The documents whose content is fixed, but for those of runs that are being removed."""
     paths = [RUNS, PACKS, CACHE]
-    for listing in listings:
+    for listing in filter(lambda listing: listing.records, listings):
         paths += [listing.folder.rpartition("/")[0], listing.folder]
         paths += [listing.packs_folder, listing.cache_folder, *map(folder_of, listing.marks)]
     groups = {path: GROUP for path in paths if archive.storage.children(path)}
@@ -158,7 +156,7 @@ def _verify_run(
 ) -> None:
     storage, found = archive.storage, survey(archive, folder)
     run, listing = found.run, found.run.listing
-    checker = PackChecker(Shelf(storage, listing.packs_folder))
+    checker = _PackChecker(Shelf(storage, listing.packs_folder))
     records = {record.sequence: record for record in run.records}
     for sequence, entry in listing.newest.items():
         damage = None
@@ -181,11 +179,19 @@ def _verify_run(
                 storage.put(entry.key, [Claim.unknown().encode(folder_of(entry))])
             report.damage.append(Damage(run.name, None, (), run.damage[entry], repair))
     if listing.aside:
-        report.notes.append(f"run {run.name!r} has {len(listing.aside)} checkpoints set aside.")
-    if unused := found.unused():
+        report.notes.append(
+            f"run {run.exact_name!r} has {len(listing.aside)} checkpoints set aside. "
+            "`ckpt copy` from a good store restores them."
+        )
+    if unnamed := found.unused() if run.busy else found.unnamed():
         report.notes.append(
             f"run {run.name!r} has packs that no record names, left by an interruption or by a "
-            f"deleted record: {some(sorted(unused), 5)}. `ckpt prune` removes them."
+            f"deleted record: {some(sorted(unnamed), 5)}. `ckpt prune` removes them."
+        )
+    if not run.busy and not run.damaged and pins_dead_packs(run):
+        report.notes.append(
+            f"run {run.name!r} has packs whose own record is gone, and which later checkpoints "
+            "are differences from. `ckpt compact` frees them."
         )
     for name in storage.children(listing.cache_folder):
         if name.count("-") == 1:

@@ -8,13 +8,13 @@ from typing import Self
 
 from ckptstore.archive.claims import Claim, Purpose
 from ckptstore.archive.documents import GROUP
-from ckptstore.archive.layout import new_pack_name
+from ckptstore.archive.layout import Listing, new_pack_name
 from ckptstore.archive.packs import Shelf
 from ckptstore.archive.parts import Part, write_part
-from ckptstore.archive.records import Record
-from ckptstore.archive.root import Archive
+from ckptstore.archive.records import Record, record_name
+from ckptstore.archive.root import Archive, StoredRun
 from ckptstore.archive.storage import DOCUMENT
-from ckptstore.errors import CkptError, StorageError
+from ckptstore.errors import CkptError, PrunedError, StorageError
 from ckptstore.parallel import ordered_map
 from ckptstore.tensors import Tensors
 
@@ -28,35 +28,41 @@ class Draft:
     new_packs: list[str] = field(default_factory=list)
 
 
+def obstacle(run: StoredRun, purpose: Purpose, abandoned: bool) -> str | None:
+    """Why a new writer may not claim this run now. Training takes precedence over upkeep."""
+    holder = run.claims.get(run.listing.last_writer)
+    if holder and run.busy and (holder.purpose, purpose) != ("compacting", "recording"):
+        return f"process {holder.pid} on this machine is still {holder.purpose} it"
+    trains_elsewhere = run.state == "open" and holder and holder.purpose == "recording"
+    if trains_elsewhere and purpose != "recording" and not abandoned:
+        return "another machine may still be recording it (if not, add --abandoned)"
+    return None
+
+
 class Writer:
     def __init__(
-        self, archive: Archive, folder: str, purpose: Purpose, command: Sequence[str] = ()
+        self,
+        archive: Archive,
+        folder: str,
+        purpose: Purpose,
+        command: Sequence[str] = (),
+        abandoned: bool = False,
     ) -> None:
         self._storage = storage = archive.storage
+        self._claim = Claim.mine(purpose, command)
         archive.create()
-        before = archive.read_run(folder)
-        holder = before.claims.get(before.listing.last_writer)
-        # Training takes precedence: a compaction that loses its claim just stops.
-        yields = holder and (holder.purpose, purpose) == ("compacting", "recording")
-        if holder and before.state == holder.purpose and not yields:
-            raise CkptError(
-                f"run {before.name!r} has a writer already: process {holder.pid} on this machine "
-                f"is {holder.purpose} it. Wait for that to end, or use another run name."
-            )
-        self.number = before.listing.last_writer + 1
-        self._claim = before.listing.claim_path(self.number)
-        archive.make_groups(folder.rpartition("/")[0], folder)
-        if not storage.publish(self._claim, Claim.mine(purpose, command).encode(self._claim)):
-            raise CkptError(
-                f"another writer has just claimed run {before.name!r}. "
-                "Wait for it to end, or use another run name."
-            )
-        archive.make_groups(before.listing.packs_folder)
-        # Read again: the previous writer could still commit until the claim was published.
-        self.run = archive.read_run(folder)
+        try:
+            self.number, self._path = _stake(archive, folder, self._claim, abandoned)
+            archive.make_groups(Listing(folder).packs_folder)
+            # Read again: the previous writer could still commit until the claim was published.
+            self.run = archive.read_run(folder)
+        except BaseException:
+            self._claim.release()
+            raise
         self.last_sequence = self.run.listing.last_sequence
-        self._shelf = Shelf(storage, self.run.listing.packs_folder)
+        self.shelf = Shelf(storage, self.run.listing.packs_folder)
         self._committed: dict[str, Part] = {}
+        self._strays: list[tuple[int, int]] = []
 
     def draft(
         self,
@@ -84,7 +90,7 @@ class Writer:
                     draft.parts[name] = before
                     continue
                 draft.parts[name] = write_part(
-                    self._shelf,
+                    self.shelf,
                     new_name,
                     tensors,
                     before,
@@ -92,7 +98,7 @@ class Writer:
                     before_values=before_values if name == "weights" else None,
                 )
             if draft.new_packs:
-                self._storage.sync(self._shelf.folder)
+                self._storage.sync(self.shelf.folder)
         except BaseException:
             self.discard(draft)
             raise
@@ -113,37 +119,48 @@ class Writer:
             },
             bases=sorted({name for part in packed.values() for name in part.ancestors()}),
         )
-        listing = self.run.listing
-        claims = (f"{listing.claim_path(self.number + ahead)}/{DOCUMENT}" for ahead in (1, 0))
-        displaced, held = ordered_map(self._storage.exists, claims, 1 + self._storage.remote)
-        if displaced or not held:
+        try:
+            self._require_place(record)
+        except CkptError:
             self.discard(draft)
-            raise self._displaced(record)
+            raise
         # After a failure here the record may or may not exist. So its packs stay, its number is
         # spent, and nothing later may rely on either it or the commit before.
         self.last_sequence = max(self.last_sequence, record.sequence)
         self._committed = {}
-        path = f"{listing.folder}/{record.name}"
-        if not self._storage.publish(path, record.encode(path)):
+        path = f"{self.run.listing.folder}/{record.name}"
+        written = replace(record, supersedes=[*record.supersedes, *self._strays])
+        if self._storage.publish(path, written.encode(path)):
+            self._committed = draft.parts
+            return written
+        if self._claim.purpose != "recording":
             self.discard(draft)
-            raise self._displaced(record)
-        self._committed = draft.parts
-        return record
+            raise _displaced(record)
+        # The writer before this one got a last commit in. The resume did not start from that.
+        self._strays.append((record.sequence, record.sequence))
+        return self.publish(draft, replace(record, sequence=record.sequence + 1))
 
     def discard(self, draft: Draft) -> None:
         with suppress(StorageError):  # a later prune collects them
             for name in draft.new_packs:
-                self._storage.delete(f"{self._shelf.folder}/{name}")
+                self._storage.delete(f"{self.shelf.folder}/{name}")
 
     def close(self) -> None:
+        self._claim.release()
         with suppress(StorageError):  # without the mark the run reads as interrupted, no worse
-            self._storage.publish(f"{self._claim}-closed-{self.last_sequence}", GROUP)
+            self._storage.publish(f"{self._path}-closed-{self.last_sequence}", GROUP)
 
-    def _displaced(self, record: Record) -> CkptError:
-        return CkptError(
-            f"run {record.run!r} was removed, or taken over by another writer. "
-            "Record under another name to go on."
-        )
+    def _require_place(self, record: Record) -> None:
+        listing = self.run.listing
+        paths = [listing.claim_path(self.number + 1), self._path]
+        if self._claim.purpose == "compacting":
+            paths.append(f"{listing.folder}/{record_name(record.sequence, record.generation - 1)}")
+        keys, workers = (f"{path}/{DOCUMENT}" for path in paths), 3 if self._storage.remote else 1
+        displaced, held, *original = ordered_map(self._storage.exists, keys, workers)
+        if displaced or not held:
+            raise _displaced(record)
+        if not all(original):
+            raise PrunedError(f"a checkpoint of run {record.run!r} has just been pruned.")
 
     def __enter__(self) -> Self:
         return self
@@ -155,3 +172,27 @@ class Writer:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+
+def _stake(archive: Archive, folder: str, claim: Claim, abandoned: bool) -> tuple[int, str]:
+    """Publish the run's next claim, and return its number and path."""
+    for _ in range(4):  # the claim that got in first may be one that yields to this
+        run = archive.read_run(folder)
+        if why := obstacle(run, claim.purpose, abandoned):
+            break
+        number = run.listing.last_writer + 1
+        path = run.listing.claim_path(number)
+        archive.make_groups(folder.rpartition("/")[0], folder)
+        if archive.storage.publish(path, claim.encode(path)):
+            return number, path
+    raise CkptError(
+        f"run {run.name!r} has a writer already: {why or 'others keep claiming it'}. "
+        "Wait for that to end, or use another run."
+    )
+
+
+def _displaced(record: Record) -> CkptError:
+    return CkptError(
+        f"run {record.run!r} was removed, or taken over by another writer. "
+        "Record under another name to go on."
+    )

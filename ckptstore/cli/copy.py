@@ -18,16 +18,20 @@ if TYPE_CHECKING:
     "runs", metavar="RUN...", nargs=-1, required=True, shell_complete=shared.complete_runs
 )
 @click.option("--to", metavar="STORE", required=True, help="The folder or bucket URL to copy to.")
+@click.option(
+    "--abandoned", is_flag=True, help="Also add to runs that another machine left unfinished there."
+)
 @shared.store_option
 @shared.json_option
-def command(store: Store, runs: tuple[str, ...], to: str, as_json: bool) -> None:
+def command(store: Store, runs: tuple[str, ...], to: str, abandoned: bool, as_json: bool) -> None:
     """Copy runs to another store, verified.
 
-    Copying again adds only what is missing, so it also resumes an interrupted copy.
+    Copying again adds only what is missing, so it also resumes an interrupted copy, and
+    restores checkpoints that `ckpt verify --repair` set aside in the target.
 
     \b
     Example:
       ckpt copy 'cnn*' --to s3://my-bucket/runs
     """
-    rows = [asdict(result) for result in store.copy(*runs, to=to)]
+    rows = [asdict(result) for result in store.copy(*runs, to=to, abandoned=abandoned)]
     emit(as_json, rows, text_table(rows))

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell. test_crashes.py follows every sync, and simulates one."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """Call it to go on as if on another machine, which cannot see the earlier writers."""
+    return lambda: monkeypatch.setattr(
+        "ckptstore.archive.claims._machine", lambda name=os.urandom(4).hex(): name
+    )
