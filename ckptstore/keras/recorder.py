@@ -68,6 +68,11 @@ class Recorder(keras.callbacks.Callback):
         if self._fit:
             self._fit.steps_ended.add(batch + 1)
 
+    def on_test_begin(self, logs: Logs = None) -> None:
+        # Not later: a data set that is cached in a file takes one reader at a time.
+        if self._fit:
+            self._fit.describe_validation()
+
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # By now SwapEMAWeights has swapped, wherever it stands among the callbacks.
         if self._fit and batch == 0:
@@ -151,13 +156,15 @@ class _Fit:
             self._last_step = step
             self._staged_step = step if self._stage() else None
 
+    def describe_validation(self) -> None:
+        if self._epoch is not None and not self._described:
+            self._described = True
+            describe_validation(self._model, self._recording, self._recorder.session)
+
     def begin_validation(self) -> None:
         if self._epoch is None or self._staged_epoch is not None:
             return
         self._commit_step(ran=self._step > (self._staged_step or 0))
-        if not self._described:
-            self._described = True
-            describe_validation(self._model, self._recording, self._recorder.session)
         self._staged_epoch = self._stage()
 
     def end_epoch(self, metrics: dict[str, Any]) -> None:

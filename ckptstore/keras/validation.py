@@ -1,9 +1,13 @@
 """The validation data of a `fit` under way, whether it was passed in or split off."""
 
+import math
+import random
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import keras
+import numpy as np
 
 from ckptstore import data
 from ckptstore.launch.session import Session
@@ -11,6 +15,8 @@ from ckptstore.notices import notice
 from ckptstore.recording import Recording
 
 _DATASETS = ("_dataset", "py_dataset", "_dataloader")
+_SMALL = 1 << 27  # values in a data set that is worth reading just to tell it from another fold
+_UNKNOWN_SIZE = 128
 
 
 def describe_validation(model: keras.Model, recording: Recording, session: Session) -> None:
@@ -18,13 +24,34 @@ def describe_validation(model: keras.Model, recording: Recording, session: Sessi
     source = _source(getattr(model, "_eval_epoch_iterator", None), session.save_validation)
     if session.save_validation:
         try:
-            if source is None:
-                raise ValueError("a generator can be read only once")
-            source = data.open_data(source)
+            source = _read(source)
             recording.validation = source.tensors()
         except Exception as error:  # the user's data set may raise anything, and training goes on
             notice(f"the validation data was not saved: {error}. Give it to compare with --data.")
-    recording.validated_on = None if source is None else data.identify(source)
+    else:
+        with suppress(Exception):
+            source = _read(source) if _is_small_tf_dataset(source) else source
+    recording.validated_on = data.identify(source)
+
+
+def _read(source: Any) -> data.Data:
+    """Whatever random numbers the data set draws, the training goes as it would have."""
+    if source is None:
+        raise ValueError("a generator can be read only once")
+    states = random.getstate(), np.random.get_state()
+    try:
+        return data.open_data(source)
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _is_small_tf_dataset(source: Any) -> bool:
+    if not hasattr(source, "cardinality"):
+        return False
+    shapes = (spec.shape for spec in keras.tree.flatten(source.element_spec))
+    batch = sum(math.prod(size or _UNKNOWN_SIZE for size in shape) for shape in shapes)
+    return 0 < int(source.cardinality()) * batch <= _SMALL
 
 
 def _source(iterator: Any, may_read: bool) -> Any:

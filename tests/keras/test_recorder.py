@@ -119,10 +119,13 @@ def test_a_second_fit_is_a_new_cycle_and_epochs_keep_counting(store, initial_epo
         assert reloaded_loss(checkpoint) == pytest.approx(checkpoint.metrics["val_loss"], 1e-4)
 
 
-def test_folds_are_siblings_that_are_not_ranked_as_one_pool(store):
+@pytest.mark.parametrize(
+    "form", [tuple, lambda pair: tf.data.Dataset.from_tensor_slices(pair).batch(5)]
+)
+def test_folds_are_siblings_that_are_not_ranked_as_one_pool(store, form):
     with store.autorecord("fold"):
         for rows in (slice(0, 16), slice(32, 48), slice(47, 31, -1)):
-            zoo.fit(zoo.stack(), epochs=1, validation_data=(X[rows], Y[rows]))
+            zoo.fit(zoo.stack(), epochs=1, validation_data=form((X[rows], Y[rows])))
     assert [run.name for run in store.runs()] == ["fold", "fold-2", "fold-3"]
     assert len({run.family for run in store.runs()}) == 1
     assert not store.history("fold", "fold-2").one_pool
