@@ -30,6 +30,7 @@ class Blueprint:
     penalised  true if the recorded loss is more than the outputs' plain losses (regularisers,
                label smoothing, a custom step), so that predictions alone cannot reproduce it
     quantized  the names of tensors that cannot be averaged
+    layout     legacy_h5 or tensorflow, for imported tensors that keep those formats' names
     labels     tensor name -> the framework's readable name for it
     """
 

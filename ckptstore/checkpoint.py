@@ -12,6 +12,10 @@ from ckptstore.tensors import Tensors
 class Contents(Protocol):
     """Where a checkpoint's bytes are. Nothing is read until it is asked for."""
 
+    @property
+    def remote(self) -> bool:
+        """Whether reads wait on a network."""
+
     def part(self, name: str) -> Tensors | None:
         """The `weights`, the `blueprint` or the `validation` data, if it was stored."""
 

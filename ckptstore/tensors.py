@@ -152,7 +152,7 @@ class Arrays(Tensors):
 
     def __init__(self, arrays: Mapping[str, Any], aliases: Mapping[str, str] | None = None) -> None:
         """Without `aliases`, names that share one array's memory are taken as tied."""
-        self._arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        self._arrays = {name: _as_array(name, array) for name, array in arrays.items()}
         if strange := [name for name in self._arrays if not isinstance(name, str)]:
             raise CkptError(f"tensor names must be text, and {strange[0]!r} is not.")
         self.aliases = _ties(self._arrays) if aliases is None else aliases
@@ -341,6 +341,13 @@ def fingerprint(specs: Mapping[str, Spec], digests: Mapping[str, str]) -> str:
             for name, (shape, dtype) in sorted(specs.items())
         ]
     )
+
+
+def _as_array(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise CkptError(f"tensor {name!r} is not an array: {error}") from None
 
 
 def _ties(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:

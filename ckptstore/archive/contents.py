@@ -59,6 +59,10 @@ class StoredContents:
         self._archive, self._shelf, self._folder, self._record = archive, shelf, folder, record
         self._parts: dict[str, Packed] = {}
 
+    @property
+    def remote(self) -> bool:
+        return self._archive.storage.remote
+
     def part(self, name: str) -> Tensors | None:
         return StoredPart(self, name) if name in self._record.parts else None
 

@@ -88,9 +88,12 @@ class Blend(Recipe):
 
     @cached_property
     def _combined(self) -> Combined:
-        # In a bucket each of these waits on the network, so they wait together.
+        # In a bucket each of these waits on the network, so they wait together. Nested blends
+        # stay on this thread: before Python 3.12, all instances share a cached_property's lock.
+        remote = all(isinstance(m, Checkpoint) and m.contents.remote for m in self.members)
         openings: list[Callable[[], Any]] = [partial(_member, member) for member in self.members]
-        _, *members = ordered_map(operator.call, [lambda: self.blueprint, *openings], 16)
+        openings.append(lambda: self.blueprint)
+        *members, _ = ordered_map(operator.call, openings, 16 if remote else 1)
         ends = [m if isinstance(m, Checkpoint) else m.latest for m in self.members]
         latest = max(range(len(ends)), key=lambda at: ends[at].order)
         varying = varying_tensors(members, lambda: self.blueprint)
