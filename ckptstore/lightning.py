@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ckptstore.errors import require
+from ckptstore.errors import CkptError
 from ckptstore.launch.session import Session
 from ckptstore.metrics import Mode
 from ckptstore.models.torch.capturing import whole_module
@@ -22,10 +22,10 @@ def _callback_class() -> Any:
     """The two packages are copies of each other, and each one's trainer calls either's hooks."""
     if packages := _imported():
         return packages[0].Callback
-    standalone = not importlib.util.find_spec("lightning") and importlib.util.find_spec(
-        _PACKAGES[1]
-    )
-    return require(_PACKAGES[1] if standalone else _PACKAGES[0], "lightning").Callback
+    for name in _PACKAGES:
+        if importlib.util.find_spec(name.partition(".")[0]):
+            return importlib.import_module(name).Callback
+    raise CkptError("this needs Lightning, which is not installed. Run `pip install lightning`.")
 
 
 Callback = object if TYPE_CHECKING else _callback_class()
@@ -55,7 +55,7 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
             steps_done=trainer.global_step,
         )
         self._fit.recording.directions.update(_directions(trainer, module))
-        self._taken = dict(_logged(trainer))
+        self._taken, self._validated = dict(_logged(trainer)), False
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._commit(trainer)
@@ -74,6 +74,7 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
         if self._fit and not trainer.sanity_checking:
             self._fit.describe_validation(trainer.val_dataloaders)
             self._stage(trainer, validated=True)
+            self._validated = True
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._stage(trainer)
@@ -101,11 +102,11 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
 
     def _commit(self, trainer: Any) -> None:
         """Called as the next thing starts, since a module logs after the callbacks have run."""
-        if self._fit and self._fit.is_staged:
+        if self._fit and (self._fit.is_staged or self._validated):
             # A metric stays until it is logged again: one seen before is of other weights.
             logged = dict(_logged(trainer))
             self._fit.metrics = {n: v for n, v in logged.items() if v is not self._taken.get(n)}
-            self._taken = logged
+            self._taken, self._validated = logged, False
             self._fit.commit()
 
 

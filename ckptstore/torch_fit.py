@@ -96,6 +96,7 @@ class Fit:
         self._first_step = self._seen_step = self._committed_step = steps_done
         self._committed_validated = True
         self._staged: _Staged | None = None
+        self._failed_step: int | None = None
         self._first_rate: float | None = None
         self._latest_rate: float | None = None
         self._restart_above: float | None = None
@@ -129,12 +130,12 @@ class Fit:
             wanted = validated and not self._staged.validated
         else:
             wanted = step > self._committed_step or (validated and not self._committed_validated)
-        if not wanted:
+        if not wanted or step == self._failed_step:
             return
         try:
             self.recording.stage(capture(self.model, self._files))
         except Exception as error:  # a module's `state_dict` may do anything
-            self._staged = None
+            self._staged, self._failed_step = None, step
             self._session.lose(f"step {step} of run {self.recording.name!r}", error)
         else:
             self._staged = _Staged(epoch, step, validated)

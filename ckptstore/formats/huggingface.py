@@ -70,7 +70,7 @@ def write(path: Path, saved: SavedModel) -> None:
     # PEFT reads an adapter from one file only.
     adapter = "adapter_config.json" in files
     shards = [names] if adapter else _shards(saved.weights, names)
-    placed = {}
+    placed: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         stem = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
         file = f"{'adapter_model' if adapter else stem}.safetensors"
@@ -150,7 +150,8 @@ def _with_progress(saved: SavedModel, state_file: Path) -> SavedModel:
         return saved
     with explained(state_file):
         state = read_json(state_file)
-        step, metrics = int(state["global_step"]), {}
+        step = int(state["global_step"])
+        metrics: dict[str, Any] = {}
         # An evaluation at any other step was of other weights.
         for entry in state.get("log_history", ()):
             if entry.get("step") == step:

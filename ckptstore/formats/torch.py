@@ -1,5 +1,6 @@
 """`.pt`, `.pth` and Lightning's `.ckpt`: finding the model in what was saved, and writing one."""
 
+import copy
 import json
 import math
 import re
@@ -19,6 +20,7 @@ from ckptstore.formats.torch_pickling import StateDict, TorchWriter
 from ckptstore.formats.torch_unpickling import Opaque, Stored, TorchFile, open_torch
 from ckptstore.models.torch_state import (
     QuantizedTensor,
+    bare_names,
     pack,
     put_together,
     quantization_facts,
@@ -49,8 +51,9 @@ def read(path: Path) -> Iterator[SavedModel]:
         saved = SavedModel(weights, Blueprint("torch", {}, facts), json.loads(file.recipe))
         if _LIGHTNING in top:
             saved = _with_lightning_details(saved, path, file)
-        elif state is not top:
-            saved = _with_loop_details(saved, file, top)
+        else:
+            beside = {key: value for key, value in top.items() if key not in state}
+            saved = _with_loop_details(saved, file, beside)
         yield saved
 
 
@@ -58,8 +61,9 @@ def write(path: Path, saved: SavedModel) -> None:
     saved = _under_live_names(saved)
     facts, writer = saved.blueprint.facts, TorchWriter(saved.weights)
     _announce_objects("extra state", facts.get("structure", {}), "set it after loading")
+    state, wrapped = put_together(saved.weights, facts, writer.tensor), facts.get("wrapped", {})
     value: Any = StateDict(
-        put_together(saved.weights, facts, writer.tensor),
+        {wrapped.get(key, key): item for key, item in state.items()},
         unpack(facts.get("versions"), writer.tensor),
     )
     if path.name.lower().endswith(".ckpt"):
@@ -94,17 +98,22 @@ def _announce_objects(what: str, packed: Mapping[str, Any], remedy: str) -> None
         notice(f"objects in the {what} were not stored ({some(names)}): {remedy}.")
 
 
-def _find_model(path: Path, top: Mapping[Any, Any]) -> Mapping[str, Any]:
+def _find_model(path: Path, top: dict[Any, Any]) -> Mapping[str, Any]:
     if _LIGHTNING in top:
         return _checked(path, top["state_dict"])
     found = {
         key: state
         for key, value in top.items()
         if isinstance(key, str) and not _TRAINING_STATE.search(key)
-        if not key.endswith("_extra_state") and (state := _as_state(value))
+        if not key.endswith("_extra_state") and (state := _as_state(key, value))
     }
     if not found or hasattr(top, "_metadata"):
-        return _checked(path, top)
+        # A loop may add its epoch or its loss to the state dict itself.
+        state = copy.copy(top)
+        for key, value in top.items():
+            if isinstance(value, int | float) and not re.search(r"\.|_extra_state", str(key)):
+                del state[key]
+        return _checked(path, state)
     if key := next((key for key in _MODEL_KEYS if key in found), None):
         if others := [other for other in found if other != key]:
             notice(f"taking the weights under {key!r}, and leaving out {some(others)}.")
@@ -116,10 +125,12 @@ def _find_model(path: Path, top: Mapping[Any, Any]) -> Mapping[str, Any]:
     return _checked(path, joined)
 
 
-def _as_state(value: Any) -> Mapping[str, Any] | None:
+def _as_state(key: str, value: Any) -> Mapping[str, Any] | None:
     if isinstance(value, Opaque) and isinstance(value.state, dict) and "_modules" in value.state:
         return OrderedDict(_module_state(value, ""))
-    return value if isinstance(value, dict) and any(map(_is_weight, value.values())) else None
+    weights = list(filter(_is_weight, value.values())) if isinstance(value, dict) else []
+    metrics = key not in _MODEL_KEYS and all(getattr(w, "shape", None) == () for w in weights)
+    return value if weights and not metrics else None
 
 
 def _is_weight(value: Any) -> bool:
@@ -194,6 +205,9 @@ def _with_loop_details(saved: SavedModel, file: TorchFile, top: Mapping[Any, Any
 def _with_lightning_details(saved: SavedModel, path: Path, file: TorchFile) -> SavedModel:
     top = file.contents
     facts = {**saved.blueprint.facts, "version": str(top[_LIGHTNING])}
+    # A module that compiles its own parts expects those names back.
+    pairs = zip(bare_names(top["state_dict"]), top["state_dict"], strict=True)
+    facts["wrapped"] = {bare: key for bare, key in pairs if bare != key}
     if isinstance(hyperparameters := top.get("hyper_parameters"), dict):
         facts["hyperparameters"] = pack(hyperparameters, file)
         facts["hparams_name"] = pack(top.get("hparams_name"), file)

@@ -136,8 +136,8 @@ def _tensor(storage: _Storage, rebuild: str, dtype: str | None, rest: Any) -> It
     for item in (str(storage.key), "cpu", spec.size if dtype else spec.nbytes):
         yield from _opcodes(item)
     yield pickle.TUPLE + pickle.BINPERSID
-    for item in (0, tuple(map(int, spec.shape)), tuple(strides[: len(spec.shape)]), *rest):
-        yield from _opcodes(item)
+    for argument in (0, tuple(map(int, spec.shape)), tuple(strides[: len(spec.shape)]), *rest):
+        yield from _opcodes(argument)
     yield pickle.TUPLE + pickle.REDUCE
 
 

@@ -5,6 +5,7 @@ These keys of `Blueprint.facts` belong to torch, and each is optional:
 structure        state dict key -> a value that is no plain tensor, packed
 versions         the state dict's `_metadata`, by which some layers tell how to load
 hyperparameters  Lightning's, packed; `hparams_name` is the argument that takes them all
+wrapped          in a Lightning file, the keys that `import` shortens, by their short forms
 pretrained       name in a Hugging Face folder -> name here, where PEFT makes them differ
 retied           the names that `from_pretrained` ties by itself, each with its source
 as_saved         true if the tensors are a Hugging Face folder's, not a live model's
@@ -171,8 +172,14 @@ def wrapper_prefix(names: Collection[str]) -> str:
     return min((_WRAPPERS.findall(str(name))[0] for name in names), key=len, default="")
 
 
+def bare_names(names: Collection[str]) -> list[str]:
+    """These names without any wrapper's part, that of a compiled submodule included."""
+    prefix = wrapper_prefix(names)
+    return [re.sub(r"(?<![^.])_orig_mod\.", "", name.removeprefix(prefix)) for name in names]
+
+
 def without_wrappers(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A state dict as the module inside those wrappers would give it."""
+    """A state dict as the module inside DDP and `torch.compile` would give it."""
     prefix = wrapper_prefix(state)
     bare: Any = OrderedDict((k.removeprefix(prefix) if prefix else k, v) for k, v in state.items())
     bare._metadata = {

@@ -96,6 +96,17 @@ def test_a_loops_checkpoint_gives_its_model_and_numbers(tmp_path):
     assert (saved.epoch, saved.step, saved.metrics) == (3, 30, {"loss": 0.5, "val_loss": 0.25})
 
 
+def test_numbers_beside_or_among_the_weights_are_not_weights(tmp_path):
+    state = net().state_dict()
+    nested = {"classifier": state, "epoch": 2, "metrics": {"val_loss": torch.tensor(0.5)}}
+    for top in (nested, state | {"epoch": 2, "val_loss": 0.5}):
+        torch.save(top, tmp_path / "m.pt")
+        found, saved = read(tmp_path / "m.pt")
+        assert_same(found, state)
+        assert (saved.epoch, saved.metrics) == (2, {"val_loss": 0.5})
+        assert "structure" not in saved.blueprint.facts
+
+
 def test_several_networks_are_named_as_a_module_dict_names_them(tmp_path):
     pair = torch.nn.ModuleDict({"generator": net(1), "critic": net(2)})
     torch.save({name: part.state_dict() for name, part in pair.items()}, tmp_path / "m.pt")

@@ -96,7 +96,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """This shares the array's memory where torch can."""
-    array = np.require(array, array.dtype.newbyteorder("="), "CW")
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
     if array.dtype.name.startswith(("bfloat", "float8_")):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(
             getattr(torch, array.dtype.name)

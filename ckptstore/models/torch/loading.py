@@ -1,6 +1,5 @@
 """Giving a module weights: all of them, or none."""
 
-import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from ckptstore.errors import CkptError, some
 from ckptstore.models.torch import pretrained
 from ckptstore.models.torch.capturing import whole_module
 from ckptstore.models.torch.live import LiveDialect, native, ties, to_torch
-from ckptstore.models.torch_state import put_together, tagged, wrapper_prefix
+from ckptstore.models.torch_state import bare_names, put_together, tagged
 from ckptstore.notices import notice
 from ckptstore.tensors import Tensors
 
@@ -65,19 +64,14 @@ def _pair(
     own: Mapping[str, Any], found: Collection[str], plain: Mapping[str, str] | None
 ) -> dict[str, str]:
     """Match names whatever wrappers either side had. One name of a tied tensor serves for all."""
-    known = dict(zip(_bare(found), found, strict=True))
-    sources = {key: known[n] for key, n in zip(own, _bare(own), strict=True) if n in known}
+    known = dict(zip(bare_names(found), found, strict=True))
+    sources = {key: known[n] for key, n in zip(own, bare_names(own), strict=True) if n in known}
     if plain and len(sources) < len(own):
         sources = {key: plain[key] for key in own if key in plain}
     aliases = ties({key: value for key, value in own.items() if _is_tensor(value)})
     by_owner = {aliases.get(key, key): name for key, name in sources.items()}
     inherited = {key: by_owner[o] for key in own if (o := aliases.get(key, key)) in by_owner}
     return inherited | sources
-
-
-def _bare(names: Collection[str]) -> list[str]:
-    prefix = wrapper_prefix(names)
-    return [re.sub(r"(?<![^.])_orig_mod\.", "", name.removeprefix(prefix)) for name in names]
 
 
 def _unpaired(

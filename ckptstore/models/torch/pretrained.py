@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import CkptError, require
+from ckptstore.errors import CkptError
 from ckptstore.models.torch import lora
 
 _NEEDS_FACTORY = "Add --model file.py:factory, naming a function that builds the model."
@@ -81,7 +81,10 @@ def rebuild(blueprint: Blueprint) -> torch.nn.Module:
     """The stored architecture, if transformers itself has its code."""
     if blueprint.framework != "transformers" or "config.json" not in blueprint.files:
         raise CkptError(f"a torch model's code is not stored with its weights. {_NEEDS_FACTORY}")
-    transformers = require("transformers", "transformers")
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise CkptError("this model needs transformers. Run `pip install transformers`.") from error
     settings = json.loads(blueprint.files["config.json"], object_hook=_without_hub_code)
     name = (settings.get("architectures") or ["this model"])[0]
     kind = None if blueprint.facts.get("custom_class") else getattr(transformers, name, None)

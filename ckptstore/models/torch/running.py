@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ckptstore.batches import Batch
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, some
 from ckptstore.models import Inputs
@@ -101,7 +102,7 @@ class TorchRunner:
                 "Give --model a function that returns a module with a forward method."
             ) from error
         except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AssertionError) as error:
-            arrays = x.values() if isinstance(x, Mapping) else [x] if hasattr(x, "shape") else x
+            arrays = Batch(x).flat().values()
             found = some(f"{array.dtype}{list(array.shape)}" for array in arrays)
             raise CkptError(
                 f"the model does not take inputs of {found}: {_first_line(error)}. "
