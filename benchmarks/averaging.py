@@ -1,0 +1,128 @@
+"""Averaging k checkpoints, beside NumPy and torch loops over safetensors files."""
+
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+import torch
+from safetensors import safe_open
+
+import ckptstore
+from benchmarks.harness import CKPT, Row, against, evict, files_under, measured, race, sync
+from benchmarks.inputs import MODELS, Model
+
+_ROOM = 6e9  # of each kind of file, so that both stay in the page cache
+
+
+def with_numpy(paths: list[Path]) -> dict:
+    with ExitStack() as stack:
+        first, *rest = (stack.enter_context(safe_open(path, "np")) for path in paths)
+        means = {}
+        for name in first.keys():  # noqa: SIM118
+            tensor = first.get_tensor(name)
+            total = tensor.astype(np.float64)
+            for file in rest:
+                total += file.get_tensor(name)
+            total /= len(paths)
+            means[name] = total.astype(tensor.dtype)
+        return means
+
+
+def with_torch(paths: list[Path]) -> dict:
+    with ExitStack() as stack:
+        first, *rest = (stack.enter_context(safe_open(path, "pt")) for path in paths)
+        means = {}
+        for name in first.keys():  # noqa: SIM118
+            tensor = first.get_tensor(name)
+            total = tensor.double()
+            for file in rest:
+                total += file.get_tensor(name)
+            means[name] = total.div_(len(paths)).to(tensor.dtype)
+        return means
+
+
+def read_through(folder: Path) -> None:
+    """The disk's own rate: large sequential reads, several files at a time."""
+
+    def read(path: Path) -> None:
+        buffer = bytearray(4 << 20)
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(read, files_under(folder)))
+
+
+def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
+    for model in map(MODELS.get, names):
+        ks = [k for k in (2, 5, 50) if k * model.nbytes <= _ROOM]
+        folder = scratch / "averaging"
+        paths = [folder / f"{number}.safetensors" for number in range(max(ks))]
+        with ckptstore.open(folder / "store").record("run") as run:
+            for number, weights in enumerate(model.checkpoints(max(ks))):
+                run.add(weights, metrics={"val_loss": number})
+                safetensors.numpy.save_file(weights, paths[number])
+                sync(paths[number])
+        del weights
+        for k in ks:
+            yield from _warm(model, folder, paths[:k])
+        yield _cold(model, folder, max(ks))
+        shutil.rmtree(folder)
+
+
+def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
+    k, large = len(paths), model.nbytes >= 1e8
+    case, rounds = f"{model}, k={k}", 3 if k * model.nbytes > 1e9 else 7
+
+    def recipe():
+        return ckptstore.open(folder / "store").ensemble("cs", "run", k=k)
+
+    def to_file(average, library, name):
+        library.save_file(average(paths), folder / f"{name}.out.safetensors")
+        sync(folder / f"{name}.out.safetensors")
+
+    contenders = {
+        "ours": lambda: recipe().weights.load(),
+        "NumPy": lambda: with_numpy(paths),
+        "torch": lambda: with_torch(paths),
+    }
+    yield against("Average, files to memory", case, race(contenders, rounds), 3 if large else 1)
+    contenders = {
+        "ours": lambda: recipe().save(folder / "ours.out.safetensors"),
+        "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
+        "torch": lambda: to_file(with_torch, safetensors.torch, "torch"),
+    }
+    times = race(
+        contenders, rounds, lambda name: (folder / f"{name}.out.safetensors").unlink(True), False
+    )
+    yield against("Average, files to a synced file", case, times, 2 if large else 1)
+    ours, *peers = (
+        safetensors.torch.load_file(folder / f"{n}.out.safetensors") for n in contenders
+    )
+    for theirs in peers:  # the peers round 16-bit types twice, so the last bit may differ
+        for name, tensor in ours.items():
+            if not torch.equal(tensor, theirs[name]):
+                torch.testing.assert_close(tensor, theirs[name])
+    command = ["ensemble", "-s", "cs", "-k", str(k), "--store", folder / "store"]
+    _, peak = measured([*CKPT, *command, "-o", folder / "ours.out.safetensors"])
+    yield memory_row(case, peak)
+
+
+def _cold(model: Model, folder: Path, k: int) -> Row:
+    store = folder / "store"
+    contenders = {
+        "ours": lambda: ckptstore.open(store).ensemble("cs", "run", k=k).weights.load(),
+        "reading the files": lambda: read_through(store),
+    }
+    times = race(contenders, 3, lambda name: evict(store), warm_up=False)
+    return against("Average, cold cache", f"{model}, k={k}", times, 0.75)
+
+
+def memory_row(case: str, peak: float) -> Row:
+    return Row("Peak memory of `ckpt ensemble`", case, f"{peak:.0f} MiB", "200 MiB", 200 / peak, 1)

@@ -1,0 +1,110 @@
+"""Timing contenders in turn, and the rows that come of it."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+CKPT = [str(Path(sys.executable).with_name("ckpt"))]
+# Start-up is timed as users meet it, with bytecode cached.
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+
+Times = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Row:
+    job: str
+    case: str
+    ours: str
+    peer: str
+    ratio: float | None = None
+    """The peer's cost over ours, so more is better."""
+    goal: float | None = None
+
+    def cells(self) -> list[str]:
+        ratio = "" if self.ratio is None else f"{self.ratio:.2f}"
+        missed = self.goal is not None and self.ratio is not None and self.ratio < self.goal
+        goal = "" if self.goal is None else f"{self.goal:g}{', missed' * missed}"
+        return [self.case, self.ours, self.peer, ratio, goal]
+
+
+def seconds(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    before: Callable[[str], object] = lambda name: None,
+    warm_up: bool = True,
+) -> Times:
+    """Run each in turn, round after round, so that all meet the same moods of the machine."""
+    times: Times = {name: [] for name in contenders}
+    for _ in range(rounds + warm_up):
+        for name, job in contenders.items():
+            before(name)
+            times[name].append(seconds(job))
+    return {name: taken[warm_up:] for name, taken in times.items()}
+
+
+def against(job: str, case: str, times: Times, goal: float | None, *peers: str) -> Row:
+    """Ours against the fastest of these peers, or of all: the median of each round's ratio."""
+    ours = times["ours"]
+    peer = min(peers or times.keys() - {"ours"}, key=lambda name: median(times[name]))
+    ratio = median(theirs / mine for theirs, mine in zip(times[peer], ours, strict=True))
+    return Row(job, case, shown(median(ours)), f"{shown(median(times[peer]))} {peer}", ratio, goal)
+
+
+def shown(duration: float) -> str:
+    return f"{duration:.2f} s" if duration >= 0.9995 else f"{duration * 1000:.3g} ms"
+
+
+def run(command: list, **environment: str) -> None:
+    result = subprocess.run(command, env=ENVIRONMENT | environment, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{command} failed:\n{result.stderr}")
+
+
+# A child's peak starts from its parent's size, so a small process stands in between.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def measured(command: list) -> tuple[float, float]:
+    """A command's seconds and its peak resident memory in MiB."""
+    wrapped = [sys.executable, "-c", _MEASURE, *command]
+    result = subprocess.run(wrapped, env=ENVIRONMENT, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{command} failed:\n{result.stderr}")
+    taken, peak = map(float, result.stdout.split())
+    return taken, peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+
+
+def files_under(path: Path) -> list[Path]:
+    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+
+
+def sync(path: Path) -> None:
+    """Make a peer's output as durable as ours."""
+    for entry in [*files_under(path), path.parent]:
+        descriptor = os.open(entry, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def evict(path: Path) -> None:
+    """Drop files from the page cache."""
+    for file in files_under(path):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,157 @@
+"""Saving and restoring a Keras model, beside ModelCheckpoint, Orbax and raw files."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import keras
+import numpy as np
+
+import ckptstore
+from benchmarks.harness import Row, Times, against, race, seconds, sync
+from benchmarks.inputs import MODELS
+from benchmarks.keras_models import build
+from ckptstore.keras import Recorder
+
+_EPOCHS = 8
+_HOOKS = ("on_epoch_begin", "on_train_batch_begin", "on_train_batch_end", "on_epoch_end")
+
+
+def orbax(folder: Path, background: bool) -> keras.callbacks.Callback:
+    return keras.callbacks.OrbaxCheckpoint(
+        str(folder), max_to_keep=1000, save_on_background=background, save_weights_only=True
+    )
+
+
+def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
+    for name in (name for name in names if name in ("cifar", "resnet", "gpt2", "untuned")):
+        model, batch = build(name)
+        folder = scratch / "recording"
+        yield from _training(str(MODELS[name]), model, batch, folder)
+        yield from _saving(name, model, folder)
+        shutil.rmtree(folder)
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
+
+
+def _training(case: str, model: keras.Model, batch: tuple, folder: Path) -> Iterator[Row]:
+    """Epochs of one step, and then a pause such as a GPU's work leaves the processor."""
+    callbacks = {
+        "nothing": keras.callbacks.Callback,
+        "ours": lambda: Recorder(folder / "store"),
+        "ModelCheckpoint": lambda: keras.callbacks.ModelCheckpoint(
+            str(folder / "{epoch}.weights.h5"), save_weights_only=True
+        ),
+        "Orbax": lambda: orbax(folder / "orbax", background=True),
+    }
+    model.fit(*batch, verbose=0)
+    idle = 0.2 + sum(variable.numpy().nbytes for variable in model.weights) / 4e8
+    pause = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: time.sleep(idle))
+    blocked: Times = {name: [] for name in callbacks}
+    added: Times = {name: [] for name in callbacks}
+    for _ in range(3):
+        for name, make in callbacks.items():
+            _empty(folder)
+            spent = _time_hooks(callback := make())
+            model.fit(*batch, epochs=4, callbacks=[pause, callback], verbose=0)
+            blocked[name].append(median(spent[1:]))
+        # No pause here: background work competes with the training for the processor.
+        for name, make in callbacks.items():
+            _empty(folder)
+            start = time.perf_counter()
+            model.fit(*batch, epochs=_EPOCHS, callbacks=[make()], verbose=0)
+            if name in ("ModelCheckpoint", "Orbax"):
+                sync(folder)
+            added[name].append(time.perf_counter() - start)
+    bare = median(added.pop("nothing"))
+    added = {name: [(taken - bare) / _EPOCHS for taken in times] for name, times in added.items()}
+    yield against("Training blocked by a checkpoint", case, blocked, 10, "ModelCheckpoint")
+    yield against("Training blocked by a checkpoint", case, blocked, 2, "Orbax")
+    yield against("Time added to a whole `fit`, for each checkpoint", case, added, 2)
+
+
+def _time_hooks(callback: keras.callbacks.Callback) -> list[float]:
+    """A list that gains, each epoch, the time spent in the callback."""
+    spent: list[float] = []
+
+    def timed(name: str, hook):
+        def call(*args, **kwargs):
+            if name == "on_epoch_begin":
+                spent.append(0)
+            spent[-1] += seconds(lambda: hook(*args, **kwargs))
+
+        return call
+
+    for name in _HOOKS:
+        setattr(callback, name, timed(name, getattr(callback, name)))
+    return spent
+
+
+def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
+    case, large = str(MODELS[name]), MODELS[name].nbytes >= 1e8
+    _empty(folder)
+    store, saver = ckptstore.open(folder / "store"), orbax(folder / "orbax", background=False)
+    saver.set_model(model)
+    arrays, steps = model.get_weights(), iter(range(1000))
+
+    def change(contender: str) -> None:
+        if contender == "ours":  # or there would be nothing new to store
+            for variable in model.weights:
+                variable.assign(variable + 1e-3)
+            arrays[:] = model.get_weights()
+        os.sync()
+
+    def with_orbax() -> None:
+        saver.on_epoch_end(step := next(steps))
+        sync(folder / "orbax" / str(step))
+
+    def raw() -> None:
+        with (folder / "raw").open("wb", buffering=0) as file:
+            for array in arrays:
+                file.write(array)
+            os.fsync(file.fileno())
+
+    with store.record("run") as run:
+        contenders = {
+            "ours": lambda: (run.add(model), run.flush()),
+            "Orbax": with_orbax,
+            "raw write and fsync": raw,
+        }
+
+        def before(contender: str) -> None:
+            (folder / "raw").unlink(missing_ok=True)
+            change(contender)
+
+        times = race(contenders, 7, before)
+    raw()
+    job = "Checkpoint durably on disk"
+    yield against(job, case, times, 2, "Orbax")
+    yield against(job, case, times, 0.7 if large else None, "raw write and fsync")
+
+    def read_and_assign() -> None:
+        with (folder / "raw").open("rb", buffering=0) as file:
+            for variable in model.weights:
+                file.readinto(array := np.empty(variable.shape, variable.dtype))
+                variable.assign(array)
+
+    model.save_weights(folder / "last.weights.h5")
+    contenders = {
+        "load_weights": lambda: model.load_weights(folder / "last.weights.h5"),
+        "Orbax": lambda: model.load_weights(str(folder / "orbax")),
+        "raw read and assign": read_and_assign,
+        "ours": lambda: ckptstore.Average(store.history("run").last()).load_into(model),
+    }
+    times = race(contenders, 5)
+    for restore in contenders.values():
+        model.set_weights([np.zeros_like(array) for array in arrays])
+        restore()
+        assert all(map(np.array_equal, model.get_weights(), arrays))
+    yield against("Restore into a Keras model", case, times, 2, "load_weights", "Orbax")
+    yield against("Restore into a Keras model", case, times, 0.7, "raw read and assign")
