@@ -117,7 +117,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     @property
     def _threads(self) -> int:
-        return 4 if self.remote else THREADS
+        return 8 if self.remote else THREADS
 
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
         return ordered_map(self.read, blocks, self._threads)

@@ -17,7 +17,9 @@ from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, hash_text, rou
 # Elements summed or rounded at a time: few enough that temporaries stay in the cache.
 _TILE = 1 << 16
 _MERGE_BYTES = 4 * BLOCK_BYTES
-_REMOTE_READS = 4
+# From a bucket: members read at once for a block, and blocks at once. Each read holds a block.
+_REMOTE_READS = 5
+_REMOTE_BLOCKS = 3
 
 
 class Member(NamedTuple):
@@ -51,6 +53,10 @@ class Combined(Tensors):
         """Like digests, for telling whether two views agree, but reading no weights."""
         own = hash_text(id(self))
         return signatures(self._latest.weights) | dict.fromkeys(self.varying, own)
+
+    @property
+    def _threads(self) -> int:
+        return _REMOTE_BLOCKS if self.remote and len(self.members) > 1 else super()._threads
 
     @cached_property
     def _inexact_count(self) -> int:
