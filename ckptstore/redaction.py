@@ -6,16 +6,20 @@ from collections.abc import Iterable
 
 _HIDDEN = "***"
 _SECRET_NAME = re.compile(
-    r"(?:^|[-_.])(?:(?:api|access|secret|private|account|auth|master|wandb)[-_]?key(?:[-_]?id)?"
-    r"|key|(?:auth|access)?token|secret|passw(?:or)?d|pass|pwd|credentials?|auth|sas|signature"
-    r"|connection[-_]string)$",
+    r"(?:(?:api|access|secret|private|account|auth|master|wandb)[-_]?key(?:[-_]?id)?"
+    r"|token|secret|passw(?:or)?d|passphrase|signature|connection[-_]?string"
+    r"|(?:^|[-_.])(?:key|pass|pwd|credentials?|auth|sas))$",
     re.IGNORECASE,
 )
 _ASSIGNMENT = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*|\s+)(?=("[^"]*"|'[^']*'|[^\s,]+))""")
 _PATTERNS = [
-    (re.compile(r"(?<=://)[^\s@?]*:[^\s@?]*@|(?<=://)[^\s/@?]{20,}@"), f"{_HIDDEN}@"),
+    (re.compile(r"(?<=://)[^\s/@?:]*:(?!\d+/)[^\s?]*@|(?<=://)[^\s/@?]{20,}@"), f"{_HIDDEN}@"),
     (re.compile(r"""(://[^\s?]*)\?[^\s"')]+"""), rf"\1?{_HIDDEN}"),
-    (re.compile(r"\b(?:hf_|ghp_|sk-|AKIA|ASIA)[A-Za-z0-9_-]{16,}|(?<=Bearer )\S+"), _HIDDEN),
+    (
+        re.compile(r"\b(?:hf_[A-Za-z0-9]{16,}|(?:ghp_|github_pat_|sk-|AKIA|ASIA)[\w-]{16,})"),
+        _HIDDEN,
+    ),
+    (re.compile(r"""(Bearer|Authorization: \w+) [^\s"']+"""), rf"\1 {_HIDDEN}"),
 ]
 _NOT_SECRET = {"PWD", "OLDPWD"}
 
@@ -34,7 +38,8 @@ def redact_command(command: Iterable[str]) -> list[str]:
     """Also hide the values of options such as `--api-key X` and `PASSWORD=X`."""
     words, hide_next = [], False
     for word in map(str, command):
-        words.append(_HIDDEN if hide_next else _redact_assignments(redact(word)))
+        hide = hide_next and not word.startswith("--")  # after a switch such as --no-auth
+        words.append(_HIDDEN if hide else _redact_assignments(redact(word)))
         hide_next = bool(re.fullmatch(r"-[\w.-]+", word) and _SECRET_NAME.search(word))
     return words
 

@@ -5,13 +5,18 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import (
+    AlreadyExistsError,
+    BaseError,
+    PreconditionError,
+    UnauthenticatedError,
+)
 
 from ckptstore.archive.clients import CREDENTIALS, Access, Address, Client
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
@@ -26,13 +31,17 @@ PATIENCE = 120.0
 """For how many seconds to keep trying a server that has been answering."""
 FIRST_PATIENCE = 3.0
 """The same for one that has not, which is more likely a mistake than an outage."""
+FIRST_PAUSE = 0.05
 
 # An upload is silent until it ends, so a large one gets time enough for a slow line.
 _LARGE = 256 << 10
 _LONGEST_REQUEST = timedelta(minutes=15)
+_PIECE = 128 << 10
 _PROBE = ".staging/probe"
 _TRANSIENT = {None, 408, 429, 500, 502, 503, 504}
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
+_NO_TOKEN = "no credentials could be obtained"
+_JITTER = random.SystemRandom()  # the shared generator is the training script's to seed
 
 _first_user: int | None = None
 
@@ -60,19 +69,16 @@ class Bucket:
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
         wanted = sum(map(len, buffers))
 
-        def fetch(client: Client) -> memoryview:
+        def fetch(client: Client) -> int:
             try:
-                return memoryview(client.get_range(key, start=offset, length=wanted))
+                answer = client.get(key, options={"range": (offset, offset + wanted)})
             except BaseError as error:
-                if _Failure.of(error).status != 416:  # the range starts past the end
-                    raise
-            return memoryview(b"")
+                if _Failure.of(error).status == 416:  # the range starts past the end
+                    return 0
+                raise
+            return _scatter(answer.stream(_PIECE), buffers)
 
-        rest = data = self._request("read", fetch) if wanted else memoryview(b"")
-        for buffer in buffers:
-            part, rest = rest[: len(buffer)], rest[len(buffer) :]
-            buffer[: len(part)] = part
-        return len(data)
+        return self._request("read", fetch) if wanted else 0
 
     def exists(self, key: str) -> bool:
         with suppress(FileNotFoundError):
@@ -154,7 +160,7 @@ class Bucket:
     def _request(self, action: str, call: Callable[[Client], Result], upload: int = 0) -> Result:
         """obstore would not retry a create that timed out, or a listing that was cut short."""
         client = self._client(upload > _LARGE)
-        deadline, pause = None, 0.05
+        deadline, pause = None, FIRST_PAUSE
         while True:
             try:
                 result = call(client)
@@ -202,7 +208,9 @@ class Bucket:
         status, code = failure
         server = self._found().server or "the server"
         cause = f"{server} answered {status} {code}".strip()
-        if status is None:
+        if code == _NO_TOKEN:
+            cause, remedy = code, f"Set {CREDENTIALS[self._address.scheme]}."
+        elif status is None:
             cause, remedy = f"{server} {code}", "Check the network and the endpoint's address."
         elif status == 404:
             cause = f"{server} has no bucket {self._address.bucket!r}"
@@ -227,9 +235,6 @@ class Bucket:
         return Bucket, (self.location,)
 
 
-_JITTER = random.SystemRandom()  # the shared generator is the training script's to seed
-
-
 class _Failure(NamedTuple):
     status: int | None
     """None if no answer came."""
@@ -244,13 +249,28 @@ class _Failure(NamedTuple):
             return cls(int(match[1]), code)
         if isinstance(error, FileNotFoundError):
             return cls(404, code)
-        if "redirect" in text:
+        if "redirect without LOCATION" in text:
             return cls(301, code)
         if match := re.search(r"DeleteObjects request failed.*\(code: (\w+)\)", text):
             return cls(403 if match[1] == "AccessDenied" else 500, match[1])
-        if "ertificate" in text:
+        if "token request" in text or isinstance(error, UnauthenticatedError):
+            return cls(None, _NO_TOKEN)
+        if "peer certificate" in text or "InvalidCertificate" in text:
             return cls(None, "has a certificate that is not trusted")
         return cls(None, "timed out" if "TimedOut" in text else "cannot be reached")
+
+
+def _scatter(pieces: Iterable[bytes], buffers: Sequence[memoryview]) -> int:
+    """Fill the buffers as the pieces arrive, so that a range is never in memory twice."""
+    targets, room, total = iter(buffers), memoryview(b""), 0
+    for piece in map(memoryview, pieces):
+        total += len(piece)
+        while piece:
+            room = room or next(targets)
+            count = min(len(room), len(piece))
+            room[:count] = piece[:count]
+            room, piece = room[count:], piece[count:]
+    return total
 
 
 def _entry(meta: Any) -> Entry:

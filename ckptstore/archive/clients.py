@@ -90,43 +90,72 @@ class Access:
         return client
 
 
-def _aws(address: Address) -> Access:
-    """botocore finds the keys, so profiles, single sign-on and roles work as they do for `aws`."""
-    require("botocore", "cloud")
-    from botocore.configprovider import ConfiguredEndpointProvider
-    from botocore.exceptions import BotoCoreError
-    from botocore.session import Session
+class _Profile(NamedTuple):
+    endpoint: str | None
+    region: str | None
+    certificates: str | None
+    signing: Mapping[str, Any]
 
-    settings: dict[str, Any] = {}
-    options: dict[str, Any] = {}
-    try:
-        session = Session()
-        profile = session.get_scoped_config()
-        endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
-        region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
-        if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() == "true":
-            settings["skip_signature"] = True
-        elif credentials := session.get_credentials():
-            settings["credential_provider"] = partial(_lease, credentials)
-            _lease(credentials)  # an expired login is best explained here
-        else:
-            raise StorageError(f"there are no credentials for {address}. Set {CREDENTIALS['s3']}.")
-        if (endpoint or "").startswith("http://"):
-            options["allow_http"] = True
-        elif bundle := session.get_config_variable("ca_bundle"):
-            options["root_certificate"] = Path(bundle).expanduser().read_bytes()
-    except (BotoCoreError, OSError) as error:
-        raise _misconfigured(address, error) from None
-    if region:
+
+def _aws(address: Address) -> Access:
+    endpoint, region, certificates, signing = _environment_alone() or _profile(address)
+    settings, options = dict(signing), dict[str, Any]()
+    if region := os.environ.get("AWS_REGION") or region:
         settings["region"] = region
-    if endpoint:
+    if endpoint := (endpoint or "").rstrip("/"):
         if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
             raise StorageError(
                 "the S3 endpoint must be a URL such as https://HOST:PORT, with no credentials in "
                 "it. Check AWS_ENDPOINT_URL, or endpoint_url in the profile."
             )
-        settings["endpoint"] = endpoint = endpoint.rstrip("/")
-    return Access(address, endpoint or "", settings, options)
+        settings["endpoint"] = endpoint
+    if endpoint.startswith("http://"):
+        options["allow_http"] = True
+    elif certificates:
+        try:
+            options["root_certificate"] = Path(certificates).expanduser().read_bytes()
+        except OSError as error:
+            raise StorageError(f"cannot read AWS_CA_BUNDLE: {error}. Check its path.") from None
+    return Access(address, endpoint, settings, options)
+
+
+def _environment_alone() -> _Profile | None:
+    """With keys in the environment and no profile to read, botocore's slow import is spared."""
+    get = os.environ.get
+    files = (
+        get("AWS_CONFIG_FILE", "~/.aws/config"),
+        get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+    )
+    if get("AWS_PROFILE") or any(os.path.isfile(os.path.expanduser(file)) for file in files):
+        return None
+    if not (get("AWS_ACCESS_KEY_ID") and get("AWS_SECRET_ACCESS_KEY")):
+        return None
+    endpoint = get("AWS_ENDPOINT_URL_S3") or get("AWS_ENDPOINT_URL")
+    return _Profile(endpoint, get("AWS_DEFAULT_REGION"), get("AWS_CA_BUNDLE"), {})
+
+
+def _profile(address: Address) -> _Profile:
+    """botocore finds the keys, so profiles, single sign-on and roles work as they do for `aws`."""
+    require("botocore", "cloud")
+    from botocore.configprovider import ConfiguredEndpointProvider
+    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.session import Session
+
+    signing: dict[str, Any]
+    try:
+        session = Session()
+        profile, setting = session.get_scoped_config(), session.get_config_variable
+        if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() == "true":
+            signing = {"skip_signature": True}
+        elif credentials := session.get_credentials():
+            _lease(credentials)  # an expired login is best explained here
+            signing = {"credential_provider": partial(_lease, credentials)}
+        else:
+            raise StorageError(f"there are no credentials for {address}. Set {CREDENTIALS['s3']}.")
+        endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
+        return _Profile(endpoint, setting("region"), setting("ca_bundle"), signing)
+    except (BotoCoreError, ClientError, OSError) as error:
+        raise _misconfigured(address, error) from None
 
 
 def _lease(credentials: Any) -> dict[str, Any]:

@@ -1,38 +1,126 @@
-"""Computing a lazy view's blocks on an executor's workers, which read the store themselves."""
+"""Work on an executor's workers, which read the store themselves."""
 
+import os
 import pickle
-from collections.abc import Iterator, Sequence
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from functools import lru_cache, partial
-from typing import Any
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ckptstore.errors import CkptError
+from ckptstore.errors import CkptError, DamageError, PrunedError, StorageError, require
+from ckptstore.notices import notice
 from ckptstore.parallel import ordered_map
+from ckptstore.redaction import redact
 from ckptstore.tensors import Block, Tensors
 
-_OUTSTANDING = 16
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_FEWEST_OUTSTANDING = 4
+_MOST_OUTSTANDING = 64  # finished results wait in this process's memory
+_UNKNOWN_THREADS = 8
+
+
+def dumps(value: object) -> bytes:
+    """Pickle for a worker. cloudpickle also takes closures, and a script's functions by value."""
+    try:
+        from cloudpickle import dumps as by_value
+    except ImportError:
+        with suppress(pickle.PicklingError, AttributeError):
+            return pickle.dumps(value)
+        by_value = require("cloudpickle", "dask").dumps
+    try:
+        return bytes(by_value(value))
+    except (pickle.PicklingError, TypeError) as error:
+        raise CkptError(
+            f"the work cannot be sent to the workers: {error}. Keep such objects out of the "
+            "functions that they run."
+        ) from error
+
+
+def on_workers(
+    executor: Any, task: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
+    """Yield `task(item)` in order, from an Executor or a Dask Client."""
+    if hasattr(executor, "get_executor"):
+        executor = executor.get_executor()
+    if not callable(getattr(executor, "submit", None)):
+        raise CkptError(
+            "executor must be a concurrent.futures.Executor or a Dask Client, "
+            f"not {type(executor).__name__}."
+        )
+    unanswered: deque[Item] = deque()
+
+    def tickets() -> Iterator[Callable[[], Result]]:
+        for item in items:
+            unanswered.append(item)
+            yield partial(task, item)
+
+    # Dask reuses the result of an equal task, however old, so no two calls are equal.
+    attend = partial(_attend, os.urandom(16))
+    try:
+        outstanding = min(max(2 * _threads(executor), _FEWEST_OUTSTANDING), _MOST_OUTSTANDING)
+        for result in ordered_map(attend, tickets(), outstanding, executor):
+            unanswered.popleft()
+            yield result
+    except (PrunedError, DamageError):
+        # A worker without the store sees just what a pruning leaves. This machine can tell.
+        task(unanswered[0])
+        raise StorageError(
+            "a worker cannot find checkpoints that this machine can read. Mount the store at the "
+            "same path on every worker, or `ckpt copy` the runs to a bucket that all can reach."
+        ) from None
+    except StorageError as error:
+        raise StorageError(f"on a worker, {error} Workers use their own environment.") from None
+    except CkptError:
+        raise
+    except ImportError as error:
+        lacking = error.name or "a module"
+        raise CkptError(f"a worker lacks {lacking}. Install it on every worker.") from None
+    except Exception as error:
+        cause = redact(f"{type(error).__name__}: {error}".partition("\n")[0]).rstrip(".: ")
+        raise CkptError(f"the workers failed ({cause}). See their logs.") from error
+
+
+def _attend(_call: bytes, ticket: Callable[[], Result]) -> Result:
+    return ticket()
+
+
+def _threads(executor: Executor) -> int:
+    """Executors have no public way to tell their size."""
+    client = getattr(executor, "_client", None)
+    if client is None or not hasattr(client, "nthreads"):
+        return int(getattr(executor, "_max_workers", _UNKNOWN_THREADS))
+    if not (threads := sum(client.nthreads().values())):
+        notice("the cluster has no workers yet. Waiting for some.")
+    return threads or _UNKNOWN_THREADS
 
 
 class OnExecutor(Tensors):
     """The same values as `tensors`, bit for bit: workers run the same code on the same blocks."""
 
+    remote = True
+
     def __init__(self, tensors: Tensors, recipe: Any, executor: Executor) -> None:
         """`recipe` pickles small, and its `weights` are `tensors`."""
         self.specs, self.aliases = tensors.specs, tensors.aliases
-        self._tensors, self._recipe, self._executor = tensors, recipe, executor
+        self._recipe, self._executor = recipe, executor
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
-        self._tensors.read_into(block, out)
+        self._read_all_into([(block, out)])
+
+    @cached_property
+    def _task(self) -> Callable[[Block], np.ndarray]:
+        # Every task carries the recipe, whose members' records are much alike.
+        return partial(_read, zlib.compress(dumps(self._recipe)))
 
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
-        import cloudpickle  # a merge function may be a closure
-
-        task = partial(_read, cloudpickle.dumps(self._recipe))
-        for block, data in zip(
-            blocks, ordered_map(task, blocks, _OUTSTANDING, self._executor), strict=True
-        ):
+        for block, data in zip(blocks, on_workers(self._executor, self._task, blocks), strict=True):
             yield data.view(self.specs[block[0].name].dtype)
 
     def _read_all_into(self, jobs: Sequence[tuple[Block, np.ndarray]]) -> None:
@@ -46,8 +134,5 @@ def _read(recipe: bytes, block: Block) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _weights(recipe: bytes) -> Tensors:
-    try:
-        weights: Tensors = pickle.loads(recipe).weights
-    except ImportError as error:
-        raise CkptError(f"a worker lacks {error.name}. Install it on every worker.") from None
+    weights: Tensors = pickle.loads(zlib.decompress(recipe)).weights
     return weights
