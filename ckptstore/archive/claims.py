@@ -32,6 +32,8 @@ class Claim:
     pid: int
     born: float
     time: float
+    after: int = 0
+    """The run's highest sequence number when it was claimed, or -1 if that is not known."""
 
     @classmethod
     def mine(cls, purpose: Purpose, command: Sequence[str]) -> "Claim":
@@ -41,7 +43,7 @@ class Claim:
     @classmethod
     def unknown(cls) -> "Claim":
         """Stands in for a damaged claim."""
-        return cls("recording", (), "", "", 0, 0, 0)
+        return cls("recording", (), "", "", 0, 0, 0, after=-1)
 
     @property
     def alive(self) -> bool | None:

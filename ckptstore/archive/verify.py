@@ -157,7 +157,7 @@ def _verify_run(
     storage, found = archive.storage, survey(archive, folder)
     run, listing = found.run, found.run.listing
     checker = _PackChecker(Shelf(storage, listing.packs_folder))
-    records = {record.sequence: record for record in run.records}
+    records, aside = {record.sequence: record for record in run.records}, set(listing.aside)
     for sequence, entry in listing.newest.items():
         damage = None
         if (record := records.get(sequence)) is None:
@@ -172,15 +172,16 @@ def _verify_run(
         if damage and storage.exists(entry.key):  # else it was pruned or compacted meanwhile
             if repair:
                 storage.publish(listing.mark_path(sequence, "aside"), GROUP)
+                aside.add(sequence)
             report.damage.append(replace(damage, repaired=repair))
     for entry in listing.claims.values():
         if entry in run.damage:
             if repair:
                 storage.put(entry.key, [Claim.unknown().encode(folder_of(entry))])
             report.damage.append(Damage(run.name, None, (), run.damage[entry], repair))
-    if listing.aside:
+    if aside:
         report.notes.append(
-            f"run {run.exact_name!r} has {len(listing.aside)} checkpoints set aside. "
+            f"run {run.exact_name!r} has {len(aside)} checkpoints set aside. "
             "`ckpt copy` from a good store restores them."
         )
     if unnamed := found.unused() if run.busy else found.unnamed():

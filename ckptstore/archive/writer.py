@@ -183,7 +183,8 @@ def _stake(archive: Archive, folder: str, claim: Claim, abandoned: bool) -> tupl
         number = run.listing.last_writer + 1
         path = run.listing.claim_path(number)
         archive.make_groups(folder.rpartition("/")[0], folder)
-        if archive.storage.publish(path, claim.encode(path)):
+        document = replace(claim, after=run.listing.last_sequence).encode(path)
+        if archive.storage.publish(path, document):
             return number, path
     raise CkptError(
         f"run {run.name!r} has a writer already: {why or 'others keep claiming it'}. "

@@ -12,6 +12,9 @@ def _no_waiting_for_the_disk(monkeypatch):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """Call it to go on as if on another machine, which cannot see the earlier writers."""
-    return lambda: monkeypatch.setattr(
-        "ckptstore.archive.claims._machine", lambda name=os.urandom(4).hex(): name
-    )
+
+    def move():
+        name = os.urandom(4).hex()
+        monkeypatch.setattr("ckptstore.archive.claims._machine", lambda: name)
+
+    return move

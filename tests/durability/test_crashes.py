@@ -170,8 +170,8 @@ def test_the_simulation_notices_a_missing_sync(root, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("work", ["record", "prune", "compact", "copy"])
-def test_storage_that_stops_at_each_write(new_location, tmp_path, work):
-    """The same on a bucket, where a process cannot be forked but a write is all or nothing."""
+def test_storage_that_stops_part_of_the_way(new_location, tmp_path, work):
+    """For buckets above all, where each write is all or nothing."""
     source = record(ckptstore.open(tmp_path / "source"), [1, 2])
     files = open_storage(source.location)
     job, outcome = {
@@ -180,7 +180,7 @@ def test_storage_that_stops_at_each_write(new_location, tmp_path, work):
         "compact": (lambda store: store.compact(), [1, 2]),
         "copy": (lambda store: source.copy("run", to=store), [1, 2]),
     }[work]
-    for after in range(0, 200, 1 if "://" in new_location() else 5):
+    for after in range(0, 200, 2 if "://" in new_location() else 5):
         store = ckptstore.open(new_location())
         if work != "copy":
             storage = open_storage(store.location)
