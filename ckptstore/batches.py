@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
     def flat(self) -> dict[str, np.ndarray]:
         """Every array under its `.npz` name: x, or x_0 and x_1, or x_NAME."""
-        named = {}
+        named: dict[str, np.ndarray] = {}
         for field, part in self._asdict().items():
             if isinstance(part, list | dict):
                 items = part.items() if isinstance(part, dict) else enumerate(part)

@@ -42,11 +42,11 @@ def gains(errors: Sequence[np.ndarray]) -> list[Gain]:
         starts = np.arange(0, len(table), -(-len(table) // _MOST_UNITS))
         table = np.add.reduceat(random.permutation(table), starts)
     size = len(table)
-    counts = (
-        np.bincount(random.integers(0, size, size), minlength=size) for _ in range(_RESAMPLES)
-    )
-    totals = np.array([table.sum(0), *(count @ table for count in counts)])
-    # Each difference is a share of the baseline's whole error, which a resample may lack.
+    counts = np.ones((1 + _RESAMPLES, size))  # the first row is the data as it is
+    for row in counts[1:]:
+        row[:] = np.bincount(random.integers(0, size, size), minlength=size)
+    totals = counts @ table
+    # Shares of the baseline's error on all the data, since a resample may hold none of it.
     shares = (totals[:, :1] - totals) / (totals[0, 0] or size)
     low, high = np.quantile(shares[1:], [0.025, 0.975], axis=0)
     return [Gain(*map(float, row)) for row in zip(shares[0], low, high, strict=True)]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin: 2.2rem 0 .3rem }
 .verdict { font-size: 1.1rem; font-weight: 600; margin: .3rem 0 }
 .note { border-left: 3px solid #e69f00; padding-left: .7rem }
@@ -30,7 +30,8 @@ h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margi
 table { border-collapse: collapse; width: 100%; font-size: .82rem }
 th, td { padding: .25rem .5rem; text-align: right; white-space: nowrap; font-variant: tabular-nums }
 th:first-child, td:first-child { text-align: left } tr { border-bottom: 1px solid var(--faint) }
-.chart { width: 100%; min-width: 36rem } .chart text { font-size: 12px; fill: currentColor }
+.chart { width: 100%; min-width: 36rem; max-width: 60rem }
+.chart text { font-size: 12px; fill: currentColor }
 .grid { stroke: var(--faint) } .zero { stroke: currentColor }
 """
 

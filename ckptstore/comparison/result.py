@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ckptstore.errors import some
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
-from ckptstore.recipes.vote import models_of
+from ckptstore.recipes.vote import Vote, models_of
 from ckptstore.tables import cell, html_table, text_table
 
 _SCORES = ("loss", "log_loss", "accuracy", "mse", "mae")
@@ -106,8 +106,8 @@ class Comparison:
 
     @property
     def one_model(self) -> Row:
-        """The best that costs no more to run than a single checkpoint."""
-        return next(row for row in self.results if row.cost == 1)
+        """The best that is one set of weights, and so costs no more to run than a checkpoint."""
+        return next(row for row in self.results if not isinstance(row.recipe, Vote))
 
     @property
     def leaders(self) -> list[Row]:

@@ -5,7 +5,7 @@ import math
 import pickle
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -85,7 +85,7 @@ class Predictor:
 
     def unlabelled(
         self, jobs: Sequence[Job], data: Data, known: Sequence[Head]
-    ) -> Iterator[Predicted]:
+    ) -> Generator[Predicted, None, None]:
         """Each job's probabilities, or its values for regression."""
         for [outputs] in self.each(jobs, [data]):
             heads = find_heads(outputs.blueprint, self.runtime, outputs.arrays, known=known)

@@ -1,12 +1,13 @@
 """The four ways to vote. Each is a sum over members, so it holds one member's share at a time."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ckptstore.errors import NotApplicableError
+from ckptstore.errors import CkptError
 from ckptstore.evaluation.scores import EPSILON, Predictions, Target, Targets
 from ckptstore.evaluation.tasks import Head, Predicted
 
@@ -71,9 +72,7 @@ class Tally:
 
     def check(self, head: Head) -> None:
         if self.rule == "hard" and head.task == "regression":
-            raise NotApplicableError(
-                "a hard vote counts classes, and regression has none. Use soft."
-            )
+            raise CkptError("a hard vote counts classes, and regression has none. Use soft.")
 
     def _term(self, member: int, output: int, head: Head, predictions: np.ndarray) -> np.ndarray:
         self.check(head)
@@ -118,16 +117,17 @@ def fit_weights(targets: Targets, members: Sequence[Predictions]) -> list[float]
         return loss / scale, slope / scale
 
     equal = np.full(len(members), 1 / len(members))
-    fit = minimize(
-        loss_and_slope,
-        equal,
-        args=(loss_and_slope(equal)[0] or 1.0,),  # the tolerance is then relative
-        jac=True,
-        method="SLSQP",
-        bounds=[(0, 1)] * len(members),
-        constraints={"type": "eq", "fun": lambda w: w.sum() - 1, "jac": np.ones_like},
-        options={"ftol": 1e-10, "maxiter": 300},
-    )
+    with _one_thread():
+        fit = minimize(
+            loss_and_slope,
+            equal,
+            args=(loss_and_slope(equal)[0] or 1.0,),  # the tolerance is then relative
+            jac=True,
+            method="SLSQP",
+            bounds=[(0, 1)] * len(members),
+            constraints={"type": "eq", "fun": lambda w: w.sum() - 1, "jac": np.ones_like},
+            options={"ftol": 1e-10, "maxiter": 300},
+        )
     return np.where(fit.x > 1e-6, fit.x, 0).tolist() if fit.fun <= 1 else equal.tolist()
 
 
@@ -186,8 +186,16 @@ def _logistic(
     x = np.vstack([x, extra])
     y, weights = np.r_[y, : len(extra)], np.r_[weights, np.ones(len(extra))]
     centre = x.mean(0)  # the solver needs far fewer steps
-    fit = LogisticRegression(max_iter=2000).fit(x - centre, y, sample_weight=weights)
+    with _one_thread():
+        fit = LogisticRegression(solver="newton-cg").fit(x - centre, y, sample_weight=weights)
     kernel, bias = fit.coef_.T, fit.intercept_ - fit.coef_ @ centre
     if classes == 2:  # scikit-learn gives only the second class a logit
         kernel, bias = np.pad(kernel, [(0, 0), (1, 0)]), np.pad(bias, (1, 0))
     return kernel, bias
+
+
+def _one_thread() -> AbstractContextManager[Any]:
+    """Beside a training job, BLAS threads make these small products far slower."""
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1)

@@ -140,7 +140,7 @@ class Scorer:
         # only that class's probability from each member.
         parts = [self._evidence_of(model) for model in vote.models]
         shares = [share for share in vote.coefficients if share > 0]
-        means = (np.tensordot(shares, evidence, 1) for evidence in zip(*parts, strict=True))
+        means = (np.average(evidence, 0, shares) for evidence in zip(*parts, strict=True))
         targets = self.targets.values()
         weights = [t.head.weight if len(targets) > 1 else 1.0 for t in targets]
         losses = [t.losses(mean).mean() for t, mean in zip(targets, means, strict=True)]

@@ -12,6 +12,14 @@ from ckptstore.formats.vote_keras import Panel, as_one_model
 from ckptstore.notices import notice
 
 
+def natural_ending(panel: Panel) -> str:
+    try:
+        as_one_model(panel)
+    except NotApplicableError:
+        return ""
+    return ".keras"
+
+
 def write(path: Path, panel: Panel, recipe: Mapping[str, Any]) -> Path:
     """Where a folder takes a file's place, it has the file's name without the ending."""
     ending = formats.ending(path)

@@ -16,6 +16,8 @@ from ckptstore.evaluation.predict import Job, Predictor
 from ckptstore.evaluation.rules import FITTED_RULES, RULES, Stack, Tally, fit_stack, fit_weights
 from ckptstore.evaluation.scores import Targets
 from ckptstore.evaluation.tasks import Head, Predicted
+from ckptstore.formats import vote as export
+from ckptstore.formats.vote_keras import Panel
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.weights import Average, Blend
 from ckptstore.runtime import Runtime
@@ -89,11 +91,11 @@ class Vote(Recipe):
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write one `.keras` file if that is asked for and possible, or else a folder."""
-        from ckptstore.formats.vote import write
-        from ckptstore.formats.vote_keras import Panel
+        return export.write(Path(path).expanduser(), self._panel, self.describe())
 
-        panel = Panel(self.tally, self.models, self._heads, self.runtime)
-        return write(Path(path).expanduser(), panel, self.describe())
+    @property
+    def natural_ending(self) -> str:
+        return export.natural_ending(self._panel)
 
     def load_into(self, model: Any) -> None:
         raise CkptError(
@@ -125,6 +127,10 @@ class Vote(Recipe):
         vote = copy.copy(self)
         vote._heads = heads
         return vote
+
+    @property
+    def _panel(self) -> Panel:
+        return Panel(self.tally, self.models, self._heads, self.runtime)
 
     @property
     def _counted(self) -> list[tuple[Checkpoint | Recipe, float]]:

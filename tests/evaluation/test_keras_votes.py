@@ -54,7 +54,7 @@ def many_headed():
 
 
 def assert_exports(vote, x, path):
-    assert vote.save(path) == path
+    assert vote.natural_ending == ".keras" and vote.save(path) == path
     found = keras.tree.map_structure(np.asarray, keras.saving.load_model(path)(x))
     keras.tree.map_structure(lambda a, b: assert_allclose(a, b, atol=2e-5), found, vote.predict(x))
 
@@ -121,6 +121,7 @@ def test_a_subclassed_models_vote_becomes_a_folder(store, tmp_path, capsys):
     model.compile(loss="sparse_categorical_crossentropy")
     record(store, "m", model, X)
     vote = store.ensemble("ce", k=3, vote="stacked", data=(X, Y), model=Subclassed)
+    assert vote.natural_ending == ""
     folder = vote.save(tmp_path / "vote.keras")
     assert folder == tmp_path / "vote" and "load_vote" in capsys.readouterr().err
     assert_allclose(ckptstore.load_vote(folder, Subclassed).predict(X), vote.predict(X), atol=1e-6)
@@ -167,3 +168,11 @@ def test_compare_reproduces_a_real_fit_from_its_saved_split_and_recalibrates(sto
     for row in comparison.results:
         found = log_loss(Y[20:], row.recipe.predict(X[20:]), sample_weight=1 + Y[20:])
         assert row.validation["log_loss"] == pytest.approx(found, 1e-5)
+
+
+def test_an_ignored_class_is_not_scored(store):
+    model = classifier()
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=255))
+    [p] = record(store, "m", model, X, epochs=1)
+    holdout = Holdout(store.history(), (X, np.r_[[255] * 10, Y[10:]]))
+    assert holdout.loss(store.history()[0]) == pytest.approx(log_loss(Y[10:], p[10:]), 1e-5)

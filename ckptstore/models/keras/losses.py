@@ -46,6 +46,8 @@ def loss_facts(
         penalised |= getattr(tensor, "_keras_mask", None) is not None
         weight = weight if isinstance(weight, int | float) else 1.0
         outputs.append({"name": name, "loss": loss, "from_logits": from_logits, "weight": weight})
+        if options.get("ignore_class") is not None:
+            outputs[-1]["ignore_class"] = options["ignore_class"]
     return {"outputs": outputs, "penalised": penalised}
 
 
