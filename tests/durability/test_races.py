@@ -160,11 +160,12 @@ def test_copying_beside_pruning_and_compaction(new_location, tmp_path):
 
 
 def test_a_listing_does_not_miss_a_record_that_is_being_replaced(store):
-    record(store, [1, 2])
+    record(store, [1]).compact()
+    record(store, [2], resume=True)
 
     def hook(name, arguments, proceed):
         names = proceed()
-        if "00000001-g0" in names:
+        if "00000002-g0" in names:
             store.compact()
         return names
 
