@@ -17,18 +17,17 @@ from ckptstore.batches import concatenate
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.data import Data, load_function, open_data
+from ckptstore.engine.cluster import dumps, on_workers
 from ckptstore.engine.combined import Averaged
 from ckptstore.engine.running import RunningMean
 from ckptstore.errors import CkptError
 from ckptstore.evaluation.identity import function_key
 from ckptstore.evaluation.tasks import Head, Predicted, find_heads, unwrap
 from ckptstore.notices import progress
-from ckptstore.parallel import ordered_map
 from ckptstore.runtime import Runtime
 from ckptstore.tensors import Arrays, Overlay, Tensors, hash_text
 
 _TASKS = 32  # each carries the data to a worker, so there should not be many more than workers
-_OUTSTANDING = 16
 _worker = threading.local()
 
 
@@ -71,12 +70,10 @@ class Predictor:
         if self.runtime.executor is None:
             results = (self._run(job, datasets) for job in jobs)
         else:
-            from cloudpickle import dumps  # a factory or a merge function may be a closure
-
             size = math.ceil(len(jobs) / _TASKS) or 1
             groups = (dumps(jobs[start : start + size]) for start in range(0, len(jobs), size))
             task = partial(_on_worker, dumps((replace(self.runtime, executor=None), datasets)))
-            done = ordered_map(task, groups, _OUTSTANDING, self.runtime.executor)
+            done = on_workers(self.runtime.executor, task, groups)
             results = (result for group in done for result in group)
         with progress("predicting", len(jobs)) as advance:
             for result in results:
@@ -149,10 +146,7 @@ def architecture_key(blueprint: Blueprint) -> str:
 
 
 def _on_worker(shared: bytes, group: bytes) -> list[list[Outputs]]:
-    try:
-        (runtime, datasets), jobs = pickle.loads(shared), pickle.loads(group)
-    except ImportError as error:
-        raise CkptError(f"a worker lacks {error.name}. Install it on every worker.") from None
+    (runtime, datasets), jobs = pickle.loads(shared), pickle.loads(group)
     # A worker's thread keeps its model from one task to the next.
     key = function_key(runtime.model)
     if getattr(_worker, "key", None) != key:
