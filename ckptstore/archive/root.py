@@ -109,9 +109,10 @@ class Archive:
             document = self.storage.get(f"{ROOT}/{DOCUMENT}")
         except FileNotFoundError:
             names = {name for name in self.storage.children("") if not name.startswith(".")}
+            runs = self.list()
             if self.storage.exists(f"{ROOT}/{DOCUMENT}"):  # another process has just made it
                 return self.exists()
-            if self.list():
+            if runs:
                 raise DamageError(f"{ROOT}/{DOCUMENT} is missing. {REPAIR}") from None
             if names - _BYSTANDERS or os.path.isfile(self.storage.location):
                 raise self._not_a_store() from None

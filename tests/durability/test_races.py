@@ -172,6 +172,13 @@ def test_a_listing_does_not_miss_a_record_that_is_being_replaced(store):
     assert len(intercepted(store.location, hook, ["children"]).history("run")) == 2
 
 
+@pytest.mark.parametrize("operation", ["children", "documents", "exists"])
+def test_a_store_that_is_being_made_is_not_taken_for_damaged(new_location, operation):
+    store = ckptstore.open(new_location())
+    reader = interposed(store.location, operation, "", lambda: record(store, [1]))
+    assert [run.name for run in reader.runs()] == ["run"]
+
+
 def test_a_chosen_checkpoint_outlives_compaction_and_names_its_pruning(new_location):
     store = record(ckptstore.open(new_location()), [1, 2])
     first, second = store.history()
