@@ -72,7 +72,7 @@ def seaweed():
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.peers": "none",
-            "master.volumeSizeLimitMB": 1024,
+            "master.volumeSizeLimitMB": 30000,
             "volume.max": 64,
             "volume.minFreeSpace": 0,
             "filer.localSocket": f"{folder}/filer.sock",
@@ -88,10 +88,9 @@ def seaweed():
             *(f"-{k}={v}" for k, v in options.items()),
         ]
         log = Path(folder, "log")
-        with log.open("wb") as output:
-            server = subprocess.Popen(
-                command, cwd=folder, env={"HOME": folder}, stdout=output, stderr=output
-            )
+        settings = {"HOME": folder}
+        with log.open("wb") as out:
+            server = subprocess.Popen(command, cwd=folder, env=settings, stdout=out, stderr=out)
         try:
             endpoint = f"http://127.0.0.1:{ports['s3.port']}"
             _await_bucket(endpoint, server, log)
@@ -113,7 +112,8 @@ def _await_bucket(endpoint, server, log):
         try:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
-            client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+            for key in ("first", "second"):  # a new server holds up its second write for 15 s
+                client.put_object(Bucket=BUCKET, Key=key, Body=b"ready")
             return
         except (BotoCoreError, ClientError):
             time.sleep(0.2)

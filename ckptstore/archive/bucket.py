@@ -247,6 +247,8 @@ class _Failure(NamedTuple):
         code = match[1] if (match := re.search(r"<Code>(\w{1,64})</Code>", text)) else ""
         if match := re.search(r"status code: (\d{3})", text):
             return cls(int(match[1]), code)
+        if "StartTooLarge" in text:
+            return cls(416, code)
         if isinstance(error, FileNotFoundError):
             return cls(404, code)
         if "redirect without LOCATION" in text:
@@ -263,8 +265,8 @@ class _Failure(NamedTuple):
 def _scatter(pieces: Iterable[bytes], buffers: Sequence[memoryview]) -> int:
     """Fill the buffers as the pieces arrive, so that a range is never in memory twice."""
     targets, room, total = iter(buffers), memoryview(b""), 0
-    for piece in map(memoryview, pieces):
-        total += len(piece)
+    for arrived in pieces:
+        piece, total = memoryview(arrived), total + len(arrived)
         while piece:
             room = room or next(targets)
             count = min(len(room), len(piece))

@@ -71,8 +71,11 @@ class Access:
     def find(cls, address: Address) -> "Access":
         if address.scheme == "s3":
             return _aws(address)
-        account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")
-        return cls(address, account if address.scheme == "az" else "")
+        if address.scheme == "gs":
+            return cls(address, "")
+        endpoint = os.environ.get("AZURE_STORAGE_ENDPOINT", "")
+        server = redact(endpoint) or os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")
+        return cls(address, server, options={"allow_http": True} if "http://" in endpoint else {})
 
     def client(self, **timeouts: timedelta) -> Client:
         """A client that tries each request once."""
@@ -98,11 +101,11 @@ class _Profile(NamedTuple):
 
 
 def _aws(address: Address) -> Access:
-    endpoint, region, certificates, signing = _environment_alone() or _profile(address)
+    named, region, certificates, signing = _environment_alone() or _profile(address)
     settings, options = dict(signing), dict[str, Any]()
     if region := os.environ.get("AWS_REGION") or region:
         settings["region"] = region
-    if endpoint := (endpoint or "").rstrip("/"):
+    if endpoint := (named or "").rstrip("/"):
         if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
             raise StorageError(
                 "the S3 endpoint must be a URL such as https://HOST:PORT, with no credentials in "

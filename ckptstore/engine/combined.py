@@ -76,7 +76,15 @@ class Combined(Tensors):
     def _each(self, block: Block, scratch: np.ndarray) -> Iterator[np.ndarray]:
         """Every member's values in turn. Each is good only until the next is asked for."""
         if self.remote:
-            yield from ordered_map(lambda m: m.weights.read(block), self.members, _REMOTE_READS)
+            # One buffer for each result that can be outstanding, used in rotation.
+            spares = min(len(self.members) - 1, _REMOTE_READS)
+            ring = [scratch, *np.empty((spares, scratch.size), scratch.dtype)]
+
+            def fetch(number: int) -> np.ndarray:
+                self.members[number].weights.read_into(block, values := ring[number % len(ring)])
+                return values
+
+            yield from ordered_map(fetch, range(len(self.members)), _REMOTE_READS)
             return
         for member in self.members:
             member.weights.read_into(block, scratch)

@@ -16,12 +16,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import ckptstore
-from ckptstore import Merge
+from ckptstore import Merge, models
 from ckptstore.engine.cluster import on_workers
 from ckptstore.errors import CkptError, DamageError, PrunedError, StorageError
 from ckptstore.runtime import Runtime
 from tests import servers
 from tests.cloud.helpers import mean_of, record
+from tests.evaluation import linear
 
 distributed = pytest.importorskip("distributed")
 
@@ -121,6 +122,27 @@ def test_results_are_never_stale(client, tmp_path, as_executor):
     assert next(first) == "old"  # Dask still holds this call's other results
     file.write_text("new")
     assert list(on_workers(executor, type(file).read_text, [file])) == ["new"]
+
+
+def test_compare_on_workers_equals_compare_here(client, new_url, store, monkeypatch):
+    val, test, bucket = linear.labelled(300, 1), linear.labelled(200, 2), ckptstore.open(new_url())
+    linear.record(store, "run", val, epochs=4)
+    store.copy("run", to=bucket)
+    share_environment(client)
+    client.run(lambda: setattr(models, "runner", linear.Meter().runner))
+    meter = linear.Meter()
+    monkeypatch.setattr(models, "runner", meter.runner)
+    there = bucket.compare(data=val, test=test, executor=client)
+    assert meter.batches == []
+    here = store.compare(data=val, test=test)
+    assert [(r.label, r.validation, r.test) for r in there.results] == [
+        (r.label, r.validation, r.test) for r in here.results
+    ]
+
+    share_environment(client, without=["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
+    store.copy("run", to=(unreachable := ckptstore.open(new_url())))
+    with pytest.raises(StorageError, match="on a worker, there are no credentials"):
+        unreachable.compare(data=val, executor=client)
 
 
 def test_a_closure_can_merge(client, store):

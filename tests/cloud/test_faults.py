@@ -170,3 +170,20 @@ def test_a_killed_writer_is_resumed_with_no_local_state(
     assert all(bytes(c.weights["kernel"]) == bytes(weights_at(c.epoch)["kernel"]) for c in history)
     report = store.verify()
     assert (report.checkpoints, report.damage) == (5, [])
+
+
+def test_what_was_added_reaches_the_bucket_when_a_script_just_ends(bucket, tmp_path, monkeypatch):
+    # With a profile to read, botocore supplies the keys, and is called while Python shuts down.
+    (tmp_path / "config").touch()
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    script = """
+import sys, ckptstore
+from tests.cloud.helpers import weights_at
+run = ckptstore.open(sys.argv[1]).record("run")
+for epoch in (1, 2):
+    run.add(weights_at(epoch, 100_000))
+"""
+    command = [sys.executable, "-c", script, bucket.location]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert_holds(bucket, [1, 2], 100_000)

@@ -77,3 +77,9 @@ def test_a_blocks_members_are_fetched_together(bucket, monkeypatch):
 
     monkeypatch.setattr(storage, "read_into", meeting)
     assert bytes(recipe.weights["kernel"]) == bytes(mean_of([5, 4, 3, 2, 1]))
+
+
+def test_more_members_than_buffers_give_the_same_mean(bucket):
+    record(bucket, range(1, 15))
+    mean = bucket.ensemble("cs", k=14).weights["kernel"]
+    assert bytes(mean) == bytes(mean_of(range(14, 0, -1)))
