@@ -46,6 +46,8 @@ class Checkpoint:
     """Which way each metric improves, where the framework knew."""
     tag: str | None = field(compare=False)
     """Marks extra weights at a position that has a checkpoint already, such as a final EMA."""
+    ends_epoch: bool = field(compare=False)
+    """Whether it is the last checkpoint of its epoch, and so the one that RUN:EPOCH means."""
     validated_on: str | None = field(compare=False)
     """A hash of the validation data, where it could be taken."""
     fingerprint: str = field(compare=False)
@@ -84,7 +86,7 @@ class Checkpoint:
     def __str__(self) -> str:
         if self.tag:
             return f"{self.run}:{self.tag}"
-        if self.step is not None and (self.epoch is None or not self.metrics):
+        if self.step is not None and not self.ends_epoch:
             return f"{self.run}:step={self.step}"
         return f"{self.run}:{self.epoch}"
 

@@ -34,6 +34,8 @@ class Claim:
     time: float
     after: int = 0
     """The run's highest sequence number when it was claimed, or -1 if that is not known."""
+    builds_on: Sequence[str] = ()
+    """Earlier writers' packs that this one's first commit may name, which pruning must spare."""
 
     @classmethod
     def mine(cls, purpose: Purpose, command: Sequence[str]) -> "Claim":

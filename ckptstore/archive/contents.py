@@ -11,7 +11,7 @@ from ckptstore.archive.documents import seal, unseal
 from ckptstore.archive.layout import Listing, new_pack_name
 from ckptstore.archive.packs import Packed, Shelf
 from ckptstore.archive.parts import write_part
-from ckptstore.archive.records import Record
+from ckptstore.archive.records import Record, current
 from ckptstore.archive.root import REPAIR, Archive, StoredRun, open_storage
 from ckptstore.archive.storage import DOCUMENT
 from ckptstore.checkpoint import Checkpoint
@@ -25,7 +25,8 @@ def checkpoints(
     archive: Archive, run: StoredRun, records: Iterable[Record], name: str
 ) -> list[Checkpoint]:
     shelf = Shelf(archive.storage, run.listing.packs_folder)
-    exact_name = run.exact_name
+    exact_name, records = run.exact_name, list(records)
+    ends = {r.epoch: r.sequence for r in current(records) if r.epoch is not None and not r.tag}
     return [
         Checkpoint(
             run=name,
@@ -40,6 +41,7 @@ def checkpoints(
             metrics=record.metrics,
             directions=record.directions,
             tag=record.tag,
+            ends_epoch=ends.get(record.epoch or 0) == record.sequence,
             validated_on=record.validated_on,
             fingerprint=record.fingerprint,
             nbytes=record.nbytes,

@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import stat
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError
+from ckptstore.syncing import sync_file, sync_folder
 
 _STAGING = ".staging"
 _STAGING_LIFE = 24 * 3600
@@ -75,7 +75,7 @@ class Folder:
             new = [folder for folder in (staging, *staging.parents) if not folder.exists()]
             staging.mkdir(parents=True, exist_ok=True)
             for folder in new:
-                _sync_folder(str(folder.parent))
+                sync_folder(str(folder.parent))
         for entry in self.documents(_STAGING, 1):  # left by a kill
             if entry.modified < time.time() - _STAGING_LIFE:
                 self.delete(entry.key.rpartition("/")[0])
@@ -91,7 +91,7 @@ class Folder:
                     buffers = _after(written, buffers)
                 file.writelines(buffers)
                 file.flush()
-                _sync(file.fileno())
+                sync_file(file.fileno())
 
     def publish(self, folder: str, document: bytes) -> bool:
         # Renaming a folder never replaces one that holds anything, and needs no hard links.
@@ -116,7 +116,7 @@ class Folder:
 
     def sync(self, folder: str) -> None:
         with self._explained("write to"):
-            _sync_folder(self._path(folder))
+            sync_folder(self._path(folder))
 
     def delete(self, folder: str) -> None:
         with self._explained("delete from"):
@@ -172,26 +172,3 @@ def _after(written: int, buffers: Sequence[Bytes]) -> list[Bytes]:
             return [buffer[written:], *buffers[index + 1 :]]
         written -= len(buffer)
     return []
-
-
-def _sync(descriptor: int) -> None:
-    if sys.platform == "darwin":  # its fsync stops at the drive's cache
-        import fcntl
-
-        with suppress(OSError):  # network volumes offer only fsync
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(descriptor)
-
-
-def _sync_folder(path: str) -> None:
-    if sys.platform == "win32":  # it cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        _sync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # a file system that has no way to sync a folder
-            raise
-    finally:
-        os.close(descriptor)

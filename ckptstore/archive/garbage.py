@@ -62,7 +62,15 @@ def survey(archive: Archive, folder: str) -> Survey:
         if at in before.generations:
             reached[record.writer] = max(record.sequence, reached.get(record.writer, 0))
     settled = (name for name, (n, w) in origins.items() if w in done or n <= reached.get(w, 0))
-    return Survey(run, frozenset(origins), frozenset(settled))
+    # A writer builds on a record only if it saw that record after publishing its claim. So a
+    # record that `run` lacks is vouched for by the claims that can be seen now.
+    spared = {
+        name
+        for writer, claim in archive.read_run(folder).claims.items()
+        if claim.builds_on and writer not in reached and not _is_done(before, writer)
+        for name in claim.builds_on
+    }
+    return Survey(run, frozenset(origins), frozenset(settled) - spared)
 
 
 def delete_records(archive: Archive, folder: str, sequences: Collection[int]) -> None:

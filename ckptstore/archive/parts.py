@@ -20,11 +20,11 @@ class Part:
     """Tensors as they were written, and what the next write needs to know of them."""
 
     packed: Packed
-    source: Callable[[], Tensors | None]
+    source: Callable[[], Tensors | None] = lambda: None
     """A weak reference to what was written."""
-    probes: Mapping[str, int]
+    probes: Mapping[str, int] | None = None
     """A hash of the start of each large tensor. One that differs need not be hashed whole."""
-    allowance: float
+    allowance: float = 0
     """How many unchanged bytes may yet be written a second time, to let go of dead packs."""
 
 
@@ -76,11 +76,11 @@ def write_part(
 
 def _unchanged(tensors: Tensors, probes: Mapping[str, int], before: Part) -> dict[Pack, list[str]]:
     """The tensors that are as they were, by the pack that holds them, oldest pack first."""
-    old = before.packed
+    old, known = before.packed, probes if before.probes is None else before.probes
     candidates = [
         name
         for name, spec in tensors.specs.items()
-        if spec == old.specs[name] and probes.get(name) == before.probes.get(name)
+        if spec == old.specs[name] and probes.get(name) == known.get(name)
     ]
     kept: dict[Pack, list[str]] = {pack: [] for pack in old.packs}
     for name, digest in tensors.digests(candidates).items():

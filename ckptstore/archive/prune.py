@@ -83,8 +83,12 @@ def plan(
         removed = dict.fromkeys(checkpoints(archive, run, run.records, name), "the whole run goes")
         return Pruning(name, folder, {}, removed, sizes.total(), whole_run=True)
     kept, removed = choose(archive, run, name, rules, metric, mode)
-    freed = sum(sizes[pack] for pack in found.unused({c.sequence for c in removed}))
-    return Pruning(name, folder, kept, removed, freed)
+    doomed = {checkpoint.sequence for checkpoint in removed}
+    freed = found.unused(doomed)
+    if run.state == "finished":  # `apply` rewrites differences from these, which frees about this
+        staying = [record for record in run.records if record.sequence not in doomed]
+        freed |= {pack for r in staying for pack in r.bases}.difference(*(r.packs for r in staying))
+    return Pruning(name, folder, kept, removed, sum(sizes[pack] for pack in freed))
 
 
 def apply(archive: Archive, pruning: Pruning) -> int:

@@ -1,8 +1,9 @@
 """The one way that a checkpoint enters a run: claim it, write packs, publish the record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -14,7 +15,7 @@ from ckptstore.archive.parts import Part, write_part
 from ckptstore.archive.records import Record, record_name
 from ckptstore.archive.root import Archive, StoredRun
 from ckptstore.archive.storage import DOCUMENT
-from ckptstore.errors import CkptError, PrunedError, StorageError
+from ckptstore.errors import CkptError, DamageError, PrunedError, StorageError
 from ckptstore.parallel import ordered_map
 from ckptstore.tensors import Tensors
 
@@ -52,7 +53,7 @@ class Writer:
         self._claim = Claim.mine(purpose, command)
         archive.create()
         try:
-            self.number, self._path = _stake(archive, folder, self._claim, abandoned)
+            self.number, self._path, latest = _stake(archive, folder, self._claim, abandoned)
             archive.make_groups(Listing(folder).packs_folder)
             # Read again: the previous writer could still commit until the claim was published.
             self.run = archive.read_run(folder)
@@ -62,6 +63,9 @@ class Writer:
         self.last_sequence = self.run.listing.last_sequence
         self.shelf = Shelf(storage, self.run.listing.packs_folder)
         self._committed: dict[str, Part] = {}
+        # If it is still there now that the claim names its packs, they will stay.
+        now = next(reversed(self.run.records), None)
+        self._inherited = now if now and latest and now.parts == latest.parts else None
         self._strays: list[tuple[int, int]] = []
 
     def draft(
@@ -89,14 +93,12 @@ class Writer:
                 if before and name != "weights" and before.source() is tensors:
                     draft.parts[name] = before
                     continue
-                draft.parts[name] = write_part(
-                    self.shelf,
-                    new_name,
-                    tensors,
-                    before,
-                    compress=compress,
-                    before_values=before_values if name == "weights" else None,
-                )
+                write = partial(write_part, self.shelf, new_name, tensors, compress=compress)
+                if self._inherited and name in self._inherited.parts and not compress:
+                    draft.parts[name] = self._write_after(self._inherited, name, write, draft)
+                else:
+                    values = before_values if name == "weights" else None
+                    draft.parts[name] = write(before, before_values=values)
             if draft.new_packs:
                 self._storage.sync(self.shelf.folder)
         except BaseException:
@@ -127,7 +129,7 @@ class Writer:
         # After a failure here the record may or may not exist. So its packs stay, its number is
         # spent, and nothing later may rely on either it or the commit before.
         self.last_sequence = max(self.last_sequence, record.sequence)
-        self._committed = {}
+        self._committed, self._inherited = {}, None
         path = f"{self.run.listing.folder}/{record.name}"
         written = replace(record, supersedes=[*record.supersedes, *self._strays])
         if self._storage.publish(path, written.encode(path)):
@@ -149,6 +151,19 @@ class Writer:
         self._claim.release()
         with suppress(StorageError):  # without the mark the run reads as interrupted, no worse
             self._storage.publish(f"{self._path}-closed-{self.last_sequence}", GROUP)
+
+    def _write_after(
+        self, record: Record, name: str, write: Callable[[Part | None], Part], draft: Draft
+    ) -> Part:
+        """Build on an earlier writer's commit, unless what would be shared with it is damaged."""
+        try:
+            part = write(Part(self.shelf.open(record.parts[name]["packs"])))
+            for pack in part.packed.packs:
+                if pack.name not in draft.new_packs:
+                    pack.shards.read_through()
+        except DamageError:
+            return write(None)
+        return part
 
     def _require_place(self, record: Record) -> None:
         listing = self.run.listing
@@ -174,8 +189,10 @@ class Writer:
         self.close()
 
 
-def _stake(archive: Archive, folder: str, claim: Claim, abandoned: bool) -> tuple[int, str]:
-    """Publish the run's next claim, and return its number and path."""
+def _stake(
+    archive: Archive, folder: str, claim: Claim, abandoned: bool
+) -> tuple[int, str, Record | None]:
+    """Publish the run's next claim. Returns its number, its path and the record it builds on."""
     for _ in range(4):  # the claim that got in first may be one that yields to this
         run = archive.read_run(folder)
         if why := obstacle(run, claim.purpose, abandoned):
@@ -183,9 +200,13 @@ def _stake(archive: Archive, folder: str, claim: Claim, abandoned: bool) -> tupl
         number = run.listing.last_writer + 1
         path = run.listing.claim_path(number)
         archive.make_groups(folder.rpartition("/")[0], folder)
-        document = replace(claim, after=run.listing.last_sequence).encode(path)
+        latest = next(reversed(run.records), None)
+        if latest and (latest.compacted or claim.purpose == "compacting"):
+            latest = None
+        packs = sorted(latest.packs) if latest else []
+        document = replace(claim, after=run.listing.last_sequence, builds_on=packs).encode(path)
         if archive.storage.publish(path, document):
-            return number, path
+            return number, path, latest
     raise CkptError(
         f"run {run.name!r} has a writer already: {why or 'others keep claiming it'}. "
         "Wait for that to end, or use another run."

@@ -92,9 +92,15 @@ model_options = _all(
         metavar="FILE.py:FACTORY",
         help="Builds the model, if the store cannot: for custom layers and torch modules.",
     ),
-    click.option("--task", metavar="TASK", help="What is predicted, if the loss does not tell."),
     click.option(
-        "--outputs", metavar="KIND", help="What the outputs are, if the loss does not tell."
+        "--task",
+        metavar="TASK",
+        help="multiclass, binary, multilabel or regression, if the loss does not tell.",
+    ),
+    click.option(
+        "--outputs",
+        metavar="KIND",
+        help="probabilities, logits or log-probabilities, if the loss does not tell.",
     ),
     click.option("--batch-size", type=click.IntRange(min=1), help="Samples to run at a time."),
     click.option(

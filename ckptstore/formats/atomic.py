@@ -12,9 +12,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ckptstore.archive.folder import _sync as sync_file
-from ckptstore.archive.folder import _sync_folder as sync_folder
 from ckptstore.errors import CkptError, StorageError, some
+from ckptstore.syncing import sync_file, sync_folder
 
 MANIFEST = ".ckptstore-export.json"
 """Lists what an export put in a folder: all that a later export may remove."""
