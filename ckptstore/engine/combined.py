@@ -78,7 +78,7 @@ class Combined(Tensors):
         if self.remote:
             # One buffer for each result that can be outstanding, used in rotation.
             spares = min(len(self.members) - 1, _REMOTE_READS)
-            ring = [scratch, *np.empty((spares, scratch.size), scratch.dtype)]
+            ring = [scratch, *(np.empty_like(scratch) for _ in range(spares))]
 
             def fetch(number: int) -> np.ndarray:
                 self.members[number].weights.read_into(block, values := ring[number % len(ring)])
