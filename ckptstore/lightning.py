@@ -1,37 +1,37 @@
 """Recording Lightning's `Trainer`, from either `lightning.pytorch` or `pytorch_lightning`."""
 
-import importlib.util
 import sys
-from collections.abc import Callable
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ckptstore.errors import CkptError
+from ckptstore.callbacks.validation import Identity
+from ckptstore.errors import require
+from ckptstore.launch.patching import Method, Undo, wrap_method
 from ckptstore.launch.session import Session
 from ckptstore.metrics import Mode
-from ckptstore.models.torch.capturing import whole_module
-from ckptstore.torch_fit import Fit, SessionHolder, replace_method
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def _imported() -> list[Any]:
-    return [sys.modules[name] for name in _PACKAGES if name in sys.modules]
+    return [sys.modules[name] for name in _PACKAGES if sys.modules.get(name)]
 
 
 def _callback_class() -> Any:
     """The two packages are copies of each other, and each one's trainer calls either's hooks."""
     if packages := _imported():
         return packages[0].Callback
-    for name in _PACKAGES:
-        if importlib.util.find_spec(name.partition(".")[0]):
-            return importlib.import_module(name).Callback
-    raise CkptError("this needs Lightning, which is not installed. Run `pip install lightning`.")
+    standalone = not find_spec("lightning") and find_spec("pytorch_lightning")
+    return require("pytorch_lightning" if standalone else "lightning.pytorch", "lightning").Callback
 
 
 Callback = object if TYPE_CHECKING else _callback_class()
 
+# Only now is torch known to be installed.
+from ckptstore.callbacks.torch_fit import Fit, TorchRecorder  # noqa: E402
 
-class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
+
+class Recorder(TorchRecorder, Callback):  # type: ignore[valid-type, misc]
     """Keep a checkpoint of every epoch and every validation, written in the background.
 
         Trainer(callbacks=[Recorder(store, run="cnn")]).fit(module, train, validation)
@@ -43,8 +43,7 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.leave(failing=True)
-        # Every process refuses a sharded model, so that none is left waiting for the others.
-        whole_module(trainer.strategy.model)
+        self._require_whole(trainer.strategy.model)
         if not trainer.is_global_zero or trainer.fast_dev_run:
             return
         self._fit = Fit(
@@ -56,6 +55,7 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
         )
         self._fit.recording.directions.update(_directions(trainer, module))
         self._taken, self._validated = dict(_logged(trainer)), False
+        self._identity: Identity | None = Identity()
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._commit(trainer)
@@ -69,12 +69,21 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
         if self._fit and self._fit.is_due(trainer.global_step):
             self._stage(trainer)
 
-    def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
         # By now a moving average has been swapped in, wherever its callback stands.
         if self._fit and not trainer.sanity_checking:
             self._fit.describe_validation(trainer.val_dataloaders)
             self._stage(trainer, validated=True)
             self._validated = True
+            if self._identity and self._fit.recording.validated_on is None:
+                self._identity.add(batch)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        """A loader that does not show which samples it has is known by its first pass."""
+        if self._fit and self._identity and self._identity.batches:
+            self._fit.recording.validated_on, self._identity = self._identity.value, None
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._stage(trainer)
@@ -110,27 +119,24 @@ class Recorder(SessionHolder, Callback):  # type: ignore[valid-type, misc]
             self._fit.commit()
 
 
-def install(session: Session) -> Callable[[], None]:
+def install(session: Session) -> Undo:
     """Record every `fit` into this session, until the returned function is called."""
 
-    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
-        def recorded(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-            if trainer.state.fn != "fit" or any(isinstance(c, Recorder) for c in trainer.callbacks):
-                return run(trainer, model, *args, **kwargs)
-            recorder = Recorder.added_to(session)
-            trainer.callbacks = [*trainer.callbacks, recorder]
-            try:
-                return run(trainer, model, *args, **kwargs)
-            except BaseException as error:
-                recorder.on_exception(trainer, model, error)
-                raise
-            finally:
-                trainer.callbacks = [c for c in trainer.callbacks if c is not recorder]
-
-        return recorded
+    def recorded(run: Method, trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if trainer.state.fn != "fit" or any(isinstance(c, Recorder) for c in trainer.callbacks):
+            return run(trainer, model, *args, **kwargs)
+        recorder = Recorder.added_to(session)
+        trainer.callbacks = [*trainer.callbacks, recorder]
+        try:
+            return run(trainer, model, *args, **kwargs)
+        except BaseException as error:
+            recorder.on_exception(trainer, model, error)
+            raise
+        finally:
+            trainer.callbacks = [c for c in trainer.callbacks if c is not recorder]
 
     # Not `fit`: under ddp_spawn and ddp_fork only `_run` runs in the processes that train.
-    undoing = [replace_method(package.Trainer, "_run", wrap) for package in _imported()]
+    undoing = [wrap_method(package.Trainer, "_run", recorded) for package in _imported()]
 
     def undo() -> None:
         for step in undoing:

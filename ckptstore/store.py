@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -18,6 +17,7 @@ from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError
 from ckptstore.history import History
 from ckptstore.metrics import Mode
+from ckptstore.ranks import is_first_rank
 from ckptstore.runs import Run, summarise
 
 # Each job's modules are imported when it is asked for, so that listing starts quickly.
@@ -86,7 +86,7 @@ class Store:
             raise CkptError(f"a run's name must be text of 1 to {_LONGEST_NAME} characters.")
         rules = None if keep is None else parse_rules(keep)
         folder, start = None, None
-        if _is_first_rank():
+        if is_first_rank():
             named = None
             if isinstance(resume, Checkpoint):
                 named, start = self._select(resume.exact_run)[0], resume
@@ -350,11 +350,3 @@ def open(location: "Location | Store | None" = None) -> Store:
 
 def _time(checkpoint: Checkpoint) -> float:
     return checkpoint.time
-
-
-def _is_first_rank() -> bool:
-    """In data-parallel training every process holds the same weights, so only one records."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return bool(distributed.get_rank() == 0)
-    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"

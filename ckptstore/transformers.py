@@ -1,18 +1,24 @@
 """Recording the Hugging Face `Trainer`."""
 
-from collections.abc import Callable
+# ruff: noqa: E402
+
 from typing import Any
+
+from ckptstore.errors import require
+
+require("transformers", "transformers")
+require("torch", "transformers")
 
 from transformers import TrainerCallback
 
+from ckptstore.callbacks.torch_fit import Fit, TorchRecorder
 from ckptstore.formats.huggingface import epoch_under_way, logged_metrics
+from ckptstore.launch.patching import Method, Undo, wrap_method
 from ckptstore.launch.session import Session
-from ckptstore.models.torch.capturing import refuse_sharding, whole_module
 from ckptstore.models.torch.pretrained import processor_files
-from ckptstore.torch_fit import Fit, SessionHolder, replace_method
 
 
-class Recorder(SessionHolder, TrainerCallback):
+class Recorder(TorchRecorder, TrainerCallback):
     """Keep a checkpoint of every epoch, evaluation and save, written in the background.
 
         Trainer(model, args, callbacks=[Recorder(store, run="gpt")]).train()
@@ -24,10 +30,7 @@ class Recorder(SessionHolder, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **given: Any) -> None:
         self.leave(failing=True)
-        # Every process refuses a sharded model, so that none is left waiting for the others.
-        if getattr(args, "fsdp", None):
-            refuse_sharding("FSDP")
-        whole_module(model)
+        self._require_whole(model, fsdp=bool(getattr(args, "fsdp", None)))
         if not state.is_world_process_zero:
             return
         processor = given.get("processing_class") or _collators_tokenizer(given)
@@ -87,25 +90,22 @@ class Recorder(SessionHolder, TrainerCallback):
             )
 
 
-def install(session: Session) -> Callable[[], None]:
+def install(session: Session) -> Undo:
     """Record every `train` into this session, until the returned function is called."""
     from transformers.trainer import Trainer
 
-    def wrap(train: Callable[..., Any]) -> Callable[..., Any]:
-        def recorded(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(c, Recorder) for c in trainer.callback_handler.callbacks):
-                return train(trainer, *args, **kwargs)
-            recorder = Recorder.added_to(session)
-            trainer.add_callback(recorder)
-            try:
-                return train(trainer, *args, **kwargs)
-            finally:
-                trainer.remove_callback(recorder)
-                recorder.leave()  # the Trainer calls no hook after an exception
+    def recorded(train: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(c, Recorder) for c in trainer.callback_handler.callbacks):
+            return train(trainer, *args, **kwargs)
+        recorder = Recorder.added_to(session)
+        trainer.add_callback(recorder)
+        try:
+            return train(trainer, *args, **kwargs)
+        finally:
+            trainer.remove_callback(recorder)
+            recorder.leave()  # the Trainer calls no hook after an exception
 
-        return recorded
-
-    return replace_method(Trainer, "train", wrap)
+    return wrap_method(Trainer, "train", recorded)
 
 
 def _collators_tokenizer(given: dict[str, Any]) -> Any:

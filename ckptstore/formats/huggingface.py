@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import CkptError, some
+from ckptstore.errors import CkptError
 from ckptstore.formats import safetensors, torch
 from ckptstore.formats.base import SavedModel
-from ckptstore.formats.reading import explained, joined, read_json, shard_files, shard_map
+from ckptstore.formats.reading import explained, joined_shards, read_json, shard_files
+from ckptstore.models.files import write_files
 from ckptstore.models.torch_state import quantization_facts
 from ckptstore.tensors import Block, Slice, Tensors
 
@@ -60,12 +61,7 @@ def read(path: Path) -> Iterator[SavedModel]:
 
 def write(path: Path, saved: SavedModel) -> None:
     files = saved.blueprint.files
-    for name, data in files.items():
-        parts = PurePosixPath(name).parts
-        if not parts or name.startswith("/") or ".." in parts or re.search(r"[\\:]", name):
-            raise CkptError(f"the stored model has a file {name!r}, which lies outside its folder.")
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        (path / name).write_bytes(data)
+    write_files(path, files)
     names = _folder_names(saved.weights, saved.blueprint.facts)
     # PEFT reads an adapter from one file only.
     adapter = "adapter_config.json" in files
@@ -139,10 +135,8 @@ def _open_weights(source: Path, stack: ExitStack) -> SavedModel:
         return stack.enter_context(safetensors.read(source))
     if source.suffix == ".bin":
         return stack.enter_context(torch.read(source))
-    weights = joined(stack.enter_context(torch.read(s)).weights for s in shard_files(source))
-    if missing := [name for name in shard_map(source) if name not in weights]:
-        raise ValueError(f"its shards lack {some(missing, 5)}")
-    return SavedModel(weights)
+    shards = (stack.enter_context(torch.read(file)).weights for file in shard_files(source))
+    return SavedModel(joined_shards(source, shards))
 
 
 def _with_progress(saved: SavedModel, state_file: Path) -> SavedModel:

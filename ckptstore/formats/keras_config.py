@@ -4,18 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptstore.models.keras_files import uncompiled
+
 Config = Mapping[str, Any]
-
-
-def uncompiled(text: bytes) -> dict[str, Any]:
-    """The config without `compile_config`, which makes Keras look for an optimizer's state."""
-
-    def drop(node: dict[str, Any]) -> dict[str, Any]:
-        if "class_name" in node:
-            node.pop("compile_config", None)
-        return node
-
-    return json.loads(text, object_hook=drop)
 
 
 def with_losses(config: Config, compiled: Config | None) -> bytes:

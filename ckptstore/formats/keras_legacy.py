@@ -20,19 +20,20 @@ from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.hdf5_reader import Hdf5, text
 from ckptstore.formats.hdf5_writer import Layout
 from ckptstore.formats.reading import FileTensors
+from ckptstore.models.keras_files import LEGACY_ORDER, LEGACY_TOP_LEVEL
 
-_ORDER = "legacy_layers.json"
 _CONFIG = "legacy_config.json"
-_TOP_LEVEL = "top_level_model_weights"
 
 
 def is_legacy(source: Hdf5) -> bool:
-    return bool(_names(_weights_group(source.file), "layer_names")) or _TOP_LEVEL in source.file
+    return (
+        bool(_names(_weights_group(source.file), "layer_names")) or LEGACY_TOP_LEVEL in source.file
+    )
 
 
 def parse(source: Hdf5) -> SavedModel:
     root, group = source.file.attrs, _weights_group(source.file)
-    layers = _names(group, "layer_names") + [_TOP_LEVEL] * (_TOP_LEVEL in group)
+    layers = _names(group, "layer_names") + [LEGACY_TOP_LEVEL] * (LEGACY_TOP_LEVEL in group)
     order = {layer: _names(group[layer], "weight_names") for layer in layers}
     keys = [f"{layer}/{weight}" for layer, weights in order.items() for weight in weights]
     weights = source.tensors({key: f"{group.name}/{key}".lstrip("/") for key in keys})
@@ -41,7 +42,7 @@ def parse(source: Hdf5) -> SavedModel:
         for name in ("keras_version", "backend")
         if name in group.attrs
     }
-    files = {_ORDER: json.dumps({"layers": order, "attributes": marks}).encode()}
+    files = {LEGACY_ORDER: json.dumps({"layers": order, "attributes": marks}).encode()}
     facts = {"layout": "legacy_h5", "version": marks.get("keras_version")}
     if "model_config" in root:
         files[_CONFIG] = text(root["model_config"]).encode()
@@ -59,19 +60,21 @@ def parse(source: Hdf5) -> SavedModel:
 
 def write(path: Path, saved: SavedModel) -> None:
     files = saved.blueprint.files
-    if _ORDER not in files:
+    if LEGACY_ORDER not in files:
         raise CkptError(
             "only a run imported from legacy .h5 files can be exported as one. "
             "End the name in .weights.h5 or .keras."
         )
-    stored = json.loads(files[_ORDER])
+    stored = json.loads(files[LEGACY_ORDER])
     prefix = "model_weights/" if _CONFIG in files else ""
 
     def annotate(file: h5py.File) -> None:
         group = file.require_group(prefix or "/")
         for target in (file, group):
             target.attrs.update(stored["attributes"])
-        _set_names(group, "layer_names", [name for name in stored["layers"] if name != _TOP_LEVEL])
+        _set_names(
+            group, "layer_names", [name for name in stored["layers"] if name != LEGACY_TOP_LEVEL]
+        )
         for layer, weights in stored["layers"].items():
             _set_names(group.require_group(layer), "weight_names", weights)
         if _CONFIG in files:

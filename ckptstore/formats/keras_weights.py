@@ -11,13 +11,13 @@ import h5py
 
 from ckptstore import models
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import CkptError, some
+from ckptstore.errors import CkptError, require, some
 from ckptstore.formats import keras_legacy
 from ckptstore.formats.atomic import open_output
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.hdf5_reader import Hdf5, open_hdf5, text
 from ckptstore.formats.hdf5_writer import Layout
-from ckptstore.formats.reading import joined, open_region, shard_files, shard_map
+from ckptstore.formats.reading import joined, natural_order, open_region, shard_files, shard_map
 from ckptstore.tensors import Spec, Tensors
 
 _OPTIMIZER = re.compile(
@@ -42,13 +42,18 @@ def modernised(saved: SavedModel) -> SavedModel:
             "these weights came in an older format, whose names Keras 3's files do not use. "
             f"{remedy}, which loads as the imported files did."
         )
+    remedy = "export to .h5, which loads as the imported files did."
+    try:
+        require("keras", "tensorflow")
+    except CkptError as error:
+        raise CkptError(f"{error} Or {remedy}") from error
     try:
         runner = models.runner(saved.blueprint)
         runner.load(saved.weights)
     except CkptError as error:
         raise CkptError(
-            "these legacy weights cannot be converted, because Keras is missing or cannot rebuild "
-            "the model. Export to .h5, which loads as the imported files did."
+            "these legacy weights cannot be converted, because Keras cannot rebuild the model. "
+            + remedy.capitalize()
         ) from error
     weights, blueprint = models.capture(runner.model)
     return replace(saved, weights=weights, blueprint=blueprint)
@@ -84,7 +89,7 @@ def parse(files: Sequence[Hdf5]) -> SavedModel:
     optimizers = ("optimizer/", *(f"{o}/" for p, f in paths.items() if (o := _optimizer(f, p))))
     weights = joined(
         file.tensors(
-            {p: p for p in sorted(file.datasets, key=_order) if not p.startswith(optimizers)}
+            {p: p for p in sorted(file.datasets, key=natural_order) if not p.startswith(optimizers)}
         )
         for file in files
     )
@@ -111,11 +116,6 @@ def _optimizer(file: Hdf5, path: str) -> str | None:
         return None
     name = text(file.file[f"{owner}/vars"].attrs.get("name", ""))
     return owner if _OPTIMIZER.search(f"{owner.rpartition('/')[2]} {name}".lower()) else None
-
-
-def _order(path: str) -> list[str]:
-    """HDF5 sorts `dense_10` before `dense_2`."""
-    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
 
 
 def _quantized(weights: Tensors) -> list[str]:

@@ -12,6 +12,8 @@ from ckptstore.formats import keras_config, keras_weights, zips
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.hdf5_reader import open_hdf5
 from ckptstore.formats.reading import open_region
+from ckptstore.models.files import inside
+from ckptstore.models.keras_files import uncompiled
 
 _WEIGHTS = "model.weights.h5"
 
@@ -26,7 +28,7 @@ def write(path: Path, saved: SavedModel) -> None:
             "a .keras file needs the architecture, and this run has only weights. "
             "Export to .weights.h5, and load that with model.load_weights."
         )
-    config = keras_config.uncompiled(files["config.json"])
+    config = uncompiled(files["config.json"])
     if shared := keras_config.misloaded_layer(config):
         raise CkptError(
             f"layer {shared!r} is shared between nested models, which Keras cannot load from a "
@@ -38,7 +40,7 @@ def write(path: Path, saved: SavedModel) -> None:
     members = {
         "metadata.json": json.dumps(metadata, default=str).encode(),
         "config.json": json.dumps(config).encode(),
-    } | {_inside(name): data for name, data in files.items() if name.startswith("assets/")}
+    } | {inside(name): data for name, data in files.items() if name.startswith("assets/")}
     layout = keras_weights.layout(saved)
     with zips.writing(path) as archive:
         for name, data in members.items():
@@ -60,7 +62,7 @@ def read(path: Path) -> Iterator[SavedModel]:
             archive = stack.enter_context(zips.reading(path))
             region = zips.Member(archive, archive.contents.getinfo(_WEIGHTS))
             names = filter(_wanted, archive.contents.namelist())
-            files = {_inside(name): archive.contents.read(name) for name in names}
+            files = {inside(name): archive.contents.read(name) for name in names}
         saved = keras_weights.parse([stack.enter_context(open_hdf5(region))])
         metadata = json.loads(files.get("metadata.json", b"{}"))
         # Without the date, the files of one run have one blueprint, which is stored once.
@@ -76,9 +78,3 @@ def _wanted(name: str) -> bool:
     return name in ("config.json", "metadata.json") or (
         name.startswith("assets/") and not name.endswith("/")
     )
-
-
-def _inside(name: str) -> str:
-    if ".." in name.replace("\\", "/").split("/"):
-        raise CkptError(f"the asset {name!r} leads out of its model. Save the model again.")
-    return name

@@ -1,6 +1,7 @@
 """What the readers share: ranged reads of files, shards, and errors that name the file."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -176,3 +177,19 @@ def joined(parts: Iterable[Tensors]) -> FileTensors:
     for part in parts:
         whole.include(part)
     return whole
+
+
+def joined_shards(index: Path, shards: Iterable[Tensors]) -> FileTensors:
+    """The shards as one, if they have every tensor that their index lists."""
+    weights = joined(shards)
+    if missing := [name for name in shard_map(index) if name not in weights]:
+        raise CkptError(
+            f"{str(index)!r} lists tensors that its shards lack: {some(missing, 5)}. "
+            "Check that the index and the shards are from the same save."
+        )
+    return weights
+
+
+def natural_order(name: str | Path) -> list[str]:
+    """A key that sorts `dense_2` before `dense_10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(name))]

@@ -9,17 +9,16 @@ from typing import Any
 
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import dtype_named
-from ckptstore.errors import CkptError, some
+from ckptstore.errors import CkptError
 from ckptstore.formats.atomic import open_output
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.reading import (
     FileTensors,
     Region,
     explained,
-    joined,
+    joined_shards,
     open_region,
     shard_files,
-    shard_map,
 )
 from ckptstore.tensors import Spec, as_bytes, by_dtype, split
 
@@ -91,12 +90,7 @@ def read(path: Path) -> Iterator[SavedModel]:
         return
     with ExitStack() as stack:
         shards = [stack.enter_context(_read_shard(file)) for file in shard_files(path)]
-        weights = joined(shard.weights for shard in shards)
-        if missing := [name for name in shard_map(path) if name not in weights]:
-            raise CkptError(
-                f"{str(path)!r} lists tensors that its shards lack: {some(missing, 5)}. "
-                "Check that the index and the shards are from the same save."
-            )
+        weights = joined_shards(path, (shard.weights for shard in shards))
         yield replace(shards[0], weights=weights)
 
 

@@ -13,22 +13,21 @@ from typing import Any
 
 from ckptstore import models
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import CkptError, some
+from ckptstore.errors import CkptError, require, some
 from ckptstore.formats.base import SavedModel
 from ckptstore.formats.reading import FileTensors, whole_tensors
 from ckptstore.formats.torch_pickling import StateDict, TorchWriter
 from ckptstore.formats.torch_unpickling import Opaque, Stored, TorchFile, open_torch
 from ckptstore.models.torch_state import (
     QuantizedTensor,
-    bare_names,
     pack,
     put_together,
     quantization_facts,
     tagged,
     take_apart,
     unpack,
-    without_wrappers,
 )
+from ckptstore.models.torch_wrappers import bare_name, without_wrappers
 from ckptstore.notices import notice
 
 _LIGHTNING = "pytorch-lightning_version"
@@ -81,10 +80,15 @@ def _under_live_names(saved: SavedModel) -> SavedModel:
     if not saved.blueprint.facts.get("as_saved") or "config.json" not in saved.blueprint.files:
         return saved
     try:
+        require("transformers", "transformers")
+        require("torch", "transformers")
+    except CkptError as error:
+        raise CkptError(f"{error} Or export to a folder, which needs no framework.") from error
+    try:
         runner = models.runner(saved.blueprint)
     except CkptError:
         notice(
-            "transformers cannot build this model here, so the tensors keep the names that "
+            "transformers cannot build this model, so the tensors keep the names that "
             "save_pretrained gave them, and tied ones may be missing. A folder loads as it is."
         )
         return saved
@@ -206,8 +210,8 @@ def _with_lightning_details(saved: SavedModel, path: Path, file: TorchFile) -> S
     top = file.contents
     facts = {**saved.blueprint.facts, "version": str(top[_LIGHTNING])}
     # A module that compiles its own parts expects those names back.
-    pairs = zip(bare_names(top["state_dict"]), top["state_dict"], strict=True)
-    facts["wrapped"] = {bare: key for bare, key in pairs if bare != key}
+    bare = bare_name(top["state_dict"])
+    facts["wrapped"] = {bare(key): key for key in top["state_dict"] if bare(key) != key}
     if isinstance(hyperparameters := top.get("hyper_parameters"), dict):
         facts["hyperparameters"] = pack(hyperparameters, file)
         facts["hparams_name"] = pack(top.get("hparams_name"), file)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptstore import formats
 from ckptstore.errors import CkptError, some
@@ -15,10 +15,8 @@ from ckptstore.importing.logs import read_log
 from ckptstore.importing.sources import Source, distinct, survey
 from ckptstore.metrics import DEFAULT_METRICS
 from ckptstore.notices import notice
+from ckptstore.store import Store
 from ckptstore.tables import html_table, text_table
-
-if TYPE_CHECKING:
-    from ckptstore.store import Store
 
 AnyPath = str | os.PathLike[str]
 
@@ -55,7 +53,7 @@ class Imported:
 
 
 def import_checkpoints(
-    store: "Store",
+    store: Store,
     paths: Iterable[AnyPath],
     *,
     run: str | None = None,

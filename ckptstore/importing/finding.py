@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptstore import formats
 from ckptstore.errors import CkptError, some
-from ckptstore.formats.reading import shard_files
+from ckptstore.formats.reading import natural_order, shard_files
 from ckptstore.notices import notice
 
 # Saved beside checkpoints, with the same endings.
@@ -47,21 +47,17 @@ def find(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return list({path.resolve(): path for path in reversed(found)}.values())[::-1]
 
 
-def _natural_order(path: Path) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
-
-
 def _expand(pattern: str) -> list[Path]:
     for name in (pattern, f"{pattern}.index"):  # TensorFlow names a checkpoint by its prefix
         if os.path.exists(name):
             return [Path(name)]
     if matches := glob.glob(pattern, recursive=True):
-        return sorted(map(Path, matches), key=_natural_order)
+        return sorted(map(Path, matches), key=natural_order)
     raise CkptError(f"nothing matches {pattern!r}. Check the path.")
 
 
 def _search(folder: Path) -> Iterator[Path]:
-    entries = sorted(folder.iterdir(), key=_natural_order)
+    entries = sorted(folder.iterdir(), key=natural_order)
     if formats.reader_for(folder):
         entries = [entry for entry in entries if entry.name.startswith("checkpoint-")]
         if not entries:

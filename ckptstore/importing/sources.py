@@ -11,7 +11,8 @@ from ckptstore import formats
 from ckptstore.errors import CkptError, some
 from ckptstore.formats.base import SavedModel
 from ckptstore.importing.names import Name, read_name
-from ckptstore.importing.wrappers import bare_name, unwrapped
+from ckptstore.importing.wrappers import unwrapped
+from ckptstore.models.torch_wrappers import bare_name
 from ckptstore.notices import notice
 
 
@@ -56,7 +57,7 @@ def survey(paths: Sequence[Path]) -> list[Source]:
     seen: dict[frozenset[str], frozenset[str]] = {}
     sources = _placed([_look_at(path, seen) for path in paths])
     kinds = {source.tensors: source for source in sources}
-    bare = {names: set(map(bare_name(names, inner=True), names)) for names in kinds}
+    bare = {names: set(map(bare_name(names), names)) for names in kinds}
     first = sources[0]
     for names, source in kinds.items():
         if len(bare[names] & bare[first.tensors]) * 2 < min(len(names), len(first.tensors)):

@@ -2,22 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.importing.sources import Source
 from ckptstore.models import Capture
 from ckptstore.notices import notice, progress
 from ckptstore.recording import Recording
-
-if TYPE_CHECKING:
-    from ckptstore.store import Store
+from ckptstore.store import Store
 
 Position = tuple[int, int]
 
 
 def earlier_import(
-    store: "Store", name: str, command: Sequence[str], sources: Sequence[Source], chosen: bool
+    store: Store, name: str, command: Sequence[str], sources: Sequence[Source], chosen: bool
 ) -> dict[Position, Checkpoint]:
     """The checkpoints of the run that these files continue, if the store has one.
 
@@ -71,7 +69,7 @@ def status(source: Source, stored: dict[Position, Checkpoint]) -> str:
 
 
 def add(
-    store: "Store",
+    store: Store,
     name: str,
     command: Sequence[str],
     sources: Sequence[Source],

@@ -1,27 +1,16 @@
 """Taking out of tensor names what DistributedDataParallel and torch.compile put there."""
 
 import json
-import re
-from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 from ckptstore.formats.base import SavedModel
 from ckptstore.formats.reading import FileTensors
-from ckptstore.models.torch_state import wrapper_prefix
-
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-
-
-def bare_name(names: Collection[str], inner: bool) -> Callable[[str], str]:
-    """A model that compiles a part of itself needs the `inner` marks in order to load."""
-    prefix = wrapper_prefix(names)
-    if inner:
-        return lambda name: _COMPILED.sub("", name.removeprefix(prefix))
-    return lambda name: name.removeprefix(prefix)
+from ckptstore.models.torch_wrappers import bare_name
 
 
 def unwrapped(saved: SavedModel, inner: bool = False) -> SavedModel:
+    """A model that compiles a part of itself needs the `inner` marks in order to load."""
     bare = bare_name(list(saved.weights), inner)
     if all(bare(name) == name for name in saved.weights):
         return saved

@@ -1,32 +1,27 @@
 """Adding a recorder to every `fit`, for `ckpt record` and `autorecord`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from ckptstore.keras.recorder import AddedRecorder, Recorder
+from ckptstore.keras.recorder import Recorder
+from ckptstore.launch.patching import Method, Undo, wrap_method
 from ckptstore.launch.session import Session
 
 _CALLBACKS = 5  # after x, y, batch_size, epochs and verbose
 
 
-def install(session: Session) -> Callable[[], None]:
+def install(session: Session) -> Undo:
     """Record every `fit` into this session, until the returned function is called."""
-    inherited = "fit" not in vars(keras.Model)
-    original = keras.Model.fit
-    installed = True
 
-    @functools.wraps(original)
-    def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    def recorded(fit: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
         by_position = len(args) > _CALLBACKS
         given: Any = args[_CALLBACKS] if by_position else kwargs.get("callbacks")
         listed = isinstance(given, keras.callbacks.CallbackList)
         theirs = given.callbacks if listed else keras.tree.flatten(given) if given else []
-        if not installed or any(isinstance(callback, Recorder) for callback in theirs):
-            return original(model, *args, **kwargs)
-        recorder = AddedRecorder(session)
+        if any(isinstance(callback, Recorder) for callback in theirs):
+            return fit(model, *args, **kwargs)
+        recorder = Recorder.added_to(session)
         ours = [*theirs, recorder]  # last, so that it sees what other callbacks add to the logs
         if listed:
             recorder.set_model(model)
@@ -37,21 +32,10 @@ def install(session: Session) -> Callable[[], None]:
         else:
             kwargs["callbacks"] = ours
         try:
-            return original(model, *args, **kwargs)
+            return fit(model, *args, **kwargs)
         finally:
             if listed:
                 given.callbacks = theirs
             recorder.leave()
 
-    def undo() -> None:
-        nonlocal installed
-        installed = False
-        if keras.Model.fit is not fit:  # another library has wrapped it since
-            return
-        if inherited:
-            del keras.Model.fit
-        else:
-            keras.Model.fit = original
-
-    keras.Model.fit = fit
-    return undo
+    return wrap_method(keras.Model, "fit", recorded)

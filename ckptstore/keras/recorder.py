@@ -4,20 +4,17 @@ from typing import Any
 
 import keras
 
-import ckptstore
+from ckptstore.callbacks.holder import SessionHolder
+from ckptstore.callbacks.rates import Rates
 from ckptstore.errors import CkptError
-from ckptstore.keras import trainer
-from ckptstore.keras.validation import describe_validation
+from ckptstore.keras import trainer, validation
 from ckptstore.launch.session import Session
 from ckptstore.recording import Recording
-from ckptstore.store import Location, Store
 
 Logs = dict[str, Any] | None
 
-_RESTART = 1.5  # a rate that fell through an epoch and then jumps by this factor starts a cycle
 
-
-class Recorder(keras.callbacks.Callback):
+class Recorder(SessionHolder, keras.callbacks.Callback):
     """Keep a checkpoint of every epoch, with its metrics, written in the background.
 
         model.fit(x, y, validation_data=val, callbacks=[Recorder(store, run="cnn")])
@@ -27,20 +24,8 @@ class Recorder(keras.callbacks.Callback):
     validation data too. A failed write never ends the training: `fit` raises once it is over.
     """
 
-    def __init__(
-        self,
-        store: Store | Location | None = None,
-        run: str | None = None,
-        *,
-        every: int | None = None,
-        keep: str | None = None,
-        save_validation: bool = False,
-    ) -> None:
-        self._attach(Session(ckptstore.open(store), run, every, keep, save_validation))
-
-    def _attach(self, session: Session) -> None:
-        super().__init__()
-        self.session = session
+    def _attach(self, session: Session, owned: bool) -> None:
+        super()._attach(session, owned)
         self._fit: _Fit | None = None
         self._training = False
         # Counting steps is safe on Keras's callback threads, which any batch hook would turn off.
@@ -80,7 +65,7 @@ class Recorder(keras.callbacks.Callback):
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._fit:
-            self._fit.validated = {f"val_{name}": value for name, value in (logs or {}).items()}
+            self._fit.end_validation(logs or {})
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if self._fit:
@@ -90,17 +75,7 @@ class Recorder(keras.callbacks.Callback):
         if self._fit:
             self._fit.end_training()
         self._fit, self._training = None, False
-        self._finish()
-
-    def _finish(self) -> None:
-        self.session.close()
-
-
-class AddedRecorder(Recorder):
-    """A recorder that was slipped into one `fit`. Its session answers for lost checkpoints."""
-
-    def __init__(self, session: Session) -> None:
-        self._attach(session)
+        self._finish(self._model)
 
     def leave(self) -> None:
         """Keras calls no hook after an exception, so the wrapper of `fit` calls this."""
@@ -109,10 +84,7 @@ class AddedRecorder(Recorder):
                 self._fit.salvage()
             finally:
                 self._fit = None
-                self._finish()
-
-    def _finish(self) -> None:
-        self.session.finish(self._model)
+                self._finish(self._model, failing=True)
 
 
 class _Fit:
@@ -120,7 +92,6 @@ class _Fit:
 
     def __init__(self, recorder: Recorder, recording: Recording, first_epoch: int) -> None:
         self._recorder, self._recording = recorder, recording
-        self._every = recorder.session.every
         self._steps_an_epoch: int | None = (recorder.params or {}).get("steps")
         # Epochs and steps keep counting across calls; the optimizer's count restarts at `compile`.
         start = recorder.session.start_of(recording)
@@ -129,14 +100,13 @@ class _Fit:
         self._steps_before = recording.last_step or first_epoch * (self._steps_an_epoch or 0)
         self._last_step = self._steps_before
         self._epoch: int | None = None
-        self._rate: float | None = None
-        self._rate_is_due = True
-        self._restart_above: float | None = None
+        self._rates = Rates(recording)
         self._staged_step: int | None = None
+        self._rate_after_staged: float | None = None
         self._staged_epoch: bool | None = None
-        self._described = self._directed = False
+        self._described = self._identified = self._directed = False
         self.steps_ended: set[int] = set()
-        self.validated: dict[str, Any] = {}
+        self._validated: dict[str, Any] = {}
 
     @property
     def _model(self) -> keras.Model:
@@ -144,22 +114,24 @@ class _Fit:
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = self._epochs_before + epoch + 1
-        self.steps_ended, self.validated, self._staged_epoch = set(), {}, None
+        self.steps_ended, self._validated, self._staged_epoch = set(), {}, None
 
     def begin_step(self, done: int) -> None:
         """Unlike the end of a step, this always runs on the training thread."""
         self._commit_step(ran=True)
-        if self._rate_is_due:
-            self._read_rate()
+        if self._rates.is_due:
+            self._rates.begin(trainer.learning_rate(self._model))
         step = self._steps_before + done
-        if self._every and step // self._every > self._last_step // self._every:
+        if self._recorder.session.is_due(self._last_step, step):
             self._last_step = step
             self._staged_step = step if self._stage() else None
+            self._rate_after_staged = trainer.learning_rate(self._model)
 
     def describe_validation(self) -> None:
         if self._epoch is not None and not self._described:
             self._described = True
-            describe_validation(self._model, self._recording, self._recorder.session)
+            save = self._recorder.session.save_validation
+            validation.before_first_validation(self._model, self._recording, save)
 
     def begin_validation(self) -> None:
         if self._epoch is None or self._staged_epoch is not None:
@@ -167,24 +139,26 @@ class _Fit:
         self._commit_step(ran=self._step > (self._staged_step or 0))
         self._staged_epoch = self._stage()
 
+    def end_validation(self, logs: dict[str, Any]) -> None:
+        self._validated = {f"val_{name}": value for name, value in logs.items()}
+        if self._described and not self._identified:
+            self._identified = True
+            validation.after_first_validation(self._model, self._recording)
+
     def end_epoch(self, metrics: dict[str, Any]) -> None:
         model, step = self._model, self._step
         self._commit_step(ran=step > (self._staged_step or 0))
         if not self._directed:
             self._directed = True
             self._recording.directions.update(trainer.directions(model))
-        rate = self._rate if trainer.optimizer_is_used(model) else None
+        rate = self._rates.first if trainer.optimizer_is_used(model) else None
         # Validated weights that could not be taken then may be others by now.
         staged = self._stage() if self._staged_epoch is None else self._staged_epoch
         epoch, self._epoch = self._epoch, None
         if staged:
             self._recording.commit(epoch=epoch, step=step, metrics=metrics, learning_rate=rate)
         self._steps_before = self._last_step = step
-        self._rate_is_due = True
-        # A cycle of one epoch starts each epoch at the same rate, so only this shows its restart.
-        final = trainer.learning_rate(model)
-        fell = rate is not None and final is not None and final < rate
-        self._restart_above = _RESTART * final if fell and final is not None else None
+        self._rates.end(trainer.last_learning_rate(model))
 
     def end_training(self) -> None:
         """Keras puts the optimizer's moving average into the model only as training ends."""
@@ -197,8 +171,8 @@ class _Fit:
         if self._epoch is None:
             return
         trained = self._step - self._steps_before == self._steps_an_epoch
-        if self.validated or (trained and self._staged_epoch is None):
-            self.end_epoch(self.validated or self._model.get_metrics_result())
+        if self._validated or (trained and self._staged_epoch is None):
+            self.end_epoch(self._validated or self._model.get_metrics_result())
         else:
             self._commit_step(ran=True)
 
@@ -220,14 +194,7 @@ class _Fit:
         """Keras begins one step more than the data has: weights staged there are the epoch's."""
         if self._staged_step is not None and ran:
             self._recording.commit(
-                epoch=self._epoch, step=self._staged_step, learning_rate=self._rate
+                epoch=self._epoch, step=self._staged_step, learning_rate=self._rates.first
             )
-            self._rate_is_due = True
+            self._rates.begin(self._rate_after_staged)
         self._staged_step = None
-
-    def _read_rate(self) -> None:
-        """A checkpoint carries the rate at the start of the steps that led to it."""
-        self._rate, self._rate_is_due = trainer.learning_rate(self._model), False
-        if self._restart_above is not None and (self._rate or 0) > self._restart_above:
-            self._recording.new_cycle()
-        self._restart_above = None

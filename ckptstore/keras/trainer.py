@@ -1,10 +1,10 @@
 """What a compiled model can tell about its training."""
 
-import os
 from typing import Any
 
 import keras
 
+from ckptstore import ranks
 from ckptstore.metrics import Mode
 from ckptstore.models.keras.capturing import view
 
@@ -13,18 +13,12 @@ _MODES: dict[object, Mode] = {"up": "max", "down": "min"}
 
 def is_first_rank(model: keras.Model) -> bool:
     """Whether this process is the one that records, of those that train the model together."""
-    if any(os.environ.get(name, "0") not in ("0", "") for name in ("RANK", "HOROVOD_RANK")):
+    if not ranks.is_first_rank():
         return False
-    backend = keras.backend.backend()
-    if backend == "jax":
+    if keras.backend.backend() == "jax":
         import jax
 
         return jax.process_index() == 0
-    if backend == "torch":
-        from torch import distributed
-
-        together = distributed.is_available() and distributed.is_initialized()
-        return not together or distributed.get_rank() == 0
     workers = getattr(getattr(model, "distribute_strategy", None), "extended", None)
     if workers is None or not workers._in_multi_worker_mode():
         return True
@@ -32,10 +26,16 @@ def is_first_rank(model: keras.Model) -> bool:
 
 
 def learning_rate(model: keras.Model) -> float | None:
-    rate = getattr(getattr(model, "optimizer", None), "learning_rate", None)
-    if rate is None or isinstance(rate, int | float):
-        return rate
-    return float(view(rate))
+    return _number(getattr(getattr(model, "optimizer", None), "learning_rate", None))
+
+
+def last_learning_rate(model: keras.Model) -> float | None:
+    """That of the step just taken. An optimizer with a schedule shows the next one's."""
+    optimizer = _inner_optimizer(model)
+    schedule = getattr(optimizer, "_learning_rate", None)
+    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return _number(schedule(keras.ops.maximum(optimizer._iterations - 1, 0)))
+    return learning_rate(model)
 
 
 def optimizer_is_used(model: keras.Model) -> bool:
@@ -46,7 +46,7 @@ def optimizer_is_used(model: keras.Model) -> bool:
 
 
 def uses_ema(model: keras.Model) -> bool:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = _inner_optimizer(model)
     return any(getattr(o, "use_ema", False) for o in getattr(optimizer, "optimizers", [optimizer]))
 
 
@@ -64,3 +64,12 @@ def directions(model: keras.Model) -> dict[str, Mode]:
         if getattr(metric, "_direction", None) in _MODES
         for prefix in ("", "val_")
     }
+
+
+def _inner_optimizer(model: keras.Model) -> Any:
+    """Mixed precision wraps the one that `compile` was given."""
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
+
+
+def _number(rate: Any) -> float | None:
+    return rate if rate is None or isinstance(rate, int | float) else float(view(rate))

@@ -1,70 +1,94 @@
-"""The validation data of a `fit` under way, whether it was passed in or split off."""
+"""The validation data of a `fit` under way, whether it was passed in or split off.
 
-import math
-import random
+Callbacks are not shown the arguments of `fit`, but the adapter of its iterator holds them.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import keras
-import numpy as np
 
-from ckptstore import data
-from ckptstore.launch.session import Session
-from ckptstore.notices import notice
+from ckptstore.callbacks.validation import Identity, identify, keeping_random_state, save_validation
+from ckptstore.errors import CkptError
 from ckptstore.recording import Recording
 
-_DATASETS = ("_dataset", "py_dataset", "_dataloader")
-_SMALL = 1 << 27  # values in a data set that is worth reading just to tell it from another fold
-_UNKNOWN_SIZE = 128
+_UNKNOWN = -2  # tf.data's cardinality
 
 
-def describe_validation(model: keras.Model, recording: Recording, session: Session) -> None:
+def before_first_validation(model: keras.Model, recording: Recording, save: bool) -> None:
     """Tell the recording which data validates it, and give it the data if the user asked."""
-    source = _source(getattr(model, "_eval_epoch_iterator", None), session.save_validation)
-    if session.save_validation:
-        try:
-            source = _read(source)
-            recording.validation = source.tensors()
-        except Exception as error:  # the user's data set may raise anything, and training goes on
-            notice(f"the validation data was not saved: {error}. Give it to compare with --data.")
-    else:
-        with suppress(Exception):
-            source = _read(source) if _is_small_tf_dataset(source) else source
-    recording.validated_on = data.identify(source)
-
-
-def _read(source: Any) -> data.Data:
-    """Whatever random numbers the data set draws, the training goes as it would have."""
-    if source is None:
-        raise ValueError("a generator can be read only once")
-    states = random.getstate(), np.random.get_state()
-    try:
-        return data.open_data(source)
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-
-
-def _is_small_tf_dataset(source: Any) -> bool:
-    if not hasattr(source, "cardinality"):
-        return False
-    shapes = (spec.shape for spec in keras.tree.flatten(source.element_spec))
-    batch = sum(math.prod(size or _UNKNOWN_SIZE for size in shape) for shape in shapes)
-    return 0 < int(source.cardinality()) * batch <= _SMALL
-
-
-def _source(iterator: Any, may_read: bool) -> Any:
-    """Callbacks are not shown the arguments of `fit`, but its iterator holds them."""
-    if iterator is None:
-        return None
+    if (iterator := getattr(model, "_eval_epoch_iterator", None)) is None:
+        return
     adapter, steps = iterator.data_adapter, iterator.steps_per_epoch
+    if save and (saved := save_validation(recording, lambda: _source(adapter, steps))):
+        recording.validated_on = saved.identity
+    elif hasattr(adapter, "_inputs"):
+        recording.validated_on = identify(_source(adapter, steps))
+    elif hasattr(adapter, "_dataloader"):
+        recording.validated_on = identify(adapter._dataloader)
+    elif hasattr(adapter, "py_dataset"):
+        hear, standardize = _listener(recording, _count(adapter, steps)), adapter._standardize_batch
+        adapter._standardize_batch = lambda batch: hear(standardize(batch))
+    elif hasattr(adapter, "generator"):
+        hear, generate = _listener(recording, steps), adapter.generator
+        adapter.generator = lambda: map(hear, generate())
+    elif _cardinality(adapter) not in (None, _UNKNOWN):
+        recording.validated_on = _read_through(adapter, steps)
+
+
+def after_first_validation(model: keras.Model, recording: Recording) -> None:
+    """A data set of unknown length may draw on a generator, so Keras reads it first."""
+    iterator = getattr(model, "_eval_epoch_iterator", None)
+    if iterator is None or iterator.steps_per_epoch or recording.validation is not None:
+        return
+    if _cardinality(iterator.data_adapter) == _UNKNOWN:
+        recording.validated_on = _read_through(iterator.data_adapter, None)
+
+
+def _listener(recording: Recording, count: int | None) -> Callable[[Any], Any]:
+    """Hashes batches on their way to Keras: Python's data sets may be slow, or keep a position."""
+    identity = Identity()
+
+    def hear(batch: Any) -> Any:
+        if identity.batches < (count or 0):
+            identity.add(batch)
+            if identity.batches == count:
+                recording.validated_on = identity.value
+        return batch
+
+    return hear
+
+
+def _read_through(adapter: Any, steps: int | None) -> str | None:
+    """Only TensorFlow sees the batches of a `tf.data.Dataset`, so it takes a pass of its own."""
+    identity = Identity()
+    with suppress(Exception), keeping_random_state():  # Keras will report what the data set raises
+        for batch in _source(adapter, steps):
+            identity.add(batch)
+            if identity.failed:
+                break
+        return identity.value
+    return None
+
+
+def _source(adapter: Any, steps: int | None) -> Any:
+    """What one validation reads, in a form that `open_data` takes."""
     if hasattr(adapter, "_inputs"):
-        arrays = adapter._inputs
-        return arrays if isinstance(arrays, tuple) else (arrays,)
-    dataset = next((getattr(adapter, name) for name in _DATASETS if hasattr(adapter, name)), None)
-    if dataset is not None and steps and may_read:  # it may repeat for ever
-        indexed = isinstance(dataset, keras.utils.PyDataset)
-        count = min(steps, adapter.num_batches or steps)
-        return map(dataset.__getitem__, range(count)) if indexed else islice(dataset, count)
-    return dataset
+        return adapter._inputs if isinstance(adapter._inputs, tuple) else (adapter._inputs,)
+    if hasattr(adapter, "py_dataset"):
+        return map(adapter.py_dataset.__getitem__, range(_count(adapter, steps)))
+    for name in ("_dataset", "_dataloader"):
+        if hasattr(adapter, name):  # it may repeat for ever
+            return islice(getattr(adapter, name), steps) if steps else getattr(adapter, name)
+    raise CkptError("a generator can be read only once.")
+
+
+def _count(adapter: Any, steps: int | None) -> int:
+    return min(filter(None, (steps, adapter.num_batches)), default=0)
+
+
+def _cardinality(adapter: Any) -> int | None:
+    dataset: Any = getattr(adapter, "_dataset", None)
+    return int(dataset.cardinality()) if hasattr(dataset, "cardinality") else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from ckptstore.errors import CkptError
 from ckptstore.launch.hooks import Hooks
@@ -10,14 +9,12 @@ from ckptstore.launch.session import Session
 from ckptstore.launch.summary import nothing_recorded
 from ckptstore.launch.watcher import Watcher
 from ckptstore.notices import notice
-
-if TYPE_CHECKING:
-    from ckptstore.store import Store
+from ckptstore.store import Store
 
 
 @contextmanager
 def autorecord(
-    store: "Store",
+    store: Store,
     run: str | None = None,
     *,
     every: int | None = None,

@@ -6,22 +6,19 @@ import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ckptstore.launch import ledger, process
 from ckptstore.launch.child import SETTINGS
 from ckptstore.launch.session import Session
 from ckptstore.launch.summary import describe, nothing_recorded
 from ckptstore.notices import notice
-
-if TYPE_CHECKING:
-    from ckptstore.store import Store
+from ckptstore.store import Store
 
 _BOOT = Path(__file__).resolve().with_name("boot")
 
 
 def record_command(
-    store: "Store",
+    store: Store,
     command: Sequence[str],
     run: str | None = None,
     *,

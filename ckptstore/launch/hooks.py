@@ -3,13 +3,11 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
+from ckptstore.launch.patching import Method, Undo, wrap_method
 from ckptstore.launch.session import Session
 from ckptstore.notices import notice
-
-Undo = Callable[[], None]
 
 _RECORDERS = {
     "keras": "ckptstore.keras",
@@ -17,7 +15,7 @@ _RECORDERS = {
     "pytorch_lightning": "ckptstore.lightning",
     "transformers.trainer": "ckptstore.transformers",
 }
-LEGACY = (
+_LEGACY = (
     "this model is legacy Keras 2 (tf_keras), which cannot be recorded as it trains. Save each "
     "epoch with ModelCheckpoint and the metrics with CSVLogger, then run "
     "`ckpt import FOLDER --metrics log.csv`."
@@ -46,13 +44,10 @@ class Hooks:
 
 
 def _point_to_import(model_class: Any) -> Undo:
-    original = model_class.fit
-    say_once = functools.cache(lambda: notice(LEGACY))
+    say_once = functools.cache(lambda: notice(_LEGACY))
 
-    @functools.wraps(original)
-    def fit(*args: Any, **kwargs: Any) -> Any:
+    def announced(fit: Method, /, *args: Any, **kwargs: Any) -> Any:
         say_once()
-        return original(*args, **kwargs)
+        return fit(*args, **kwargs)
 
-    model_class.fit = fit
-    return lambda: setattr(model_class, "fit", original)
+    return wrap_method(model_class, "fit", announced)

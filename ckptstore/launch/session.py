@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
@@ -21,9 +21,7 @@ from ckptstore.launch.ledger import Entry, Ledger
 from ckptstore.notices import notice
 from ckptstore.recording import Recording
 from ckptstore.retention import parse_rules
-
-if TYPE_CHECKING:
-    from ckptstore.store import Store
+from ckptstore.store import Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +78,7 @@ class Session:
 
     def __init__(
         self,
-        store: "Store",
+        store: Store,
         run: str | None = None,
         every: int | None = None,
         keep: str | None = None,
@@ -145,14 +143,23 @@ class Session:
         """The checkpoint that an open recording continues from."""
         return next(spell.start for spell in list(_spells) if spell.recording is recording)
 
+    def is_due(self, before: int, step: int) -> bool:
+        """Whether `every` asks for a checkpoint, now that the steps have moved on, or jumped."""
+        return self.every is not None and step // self.every > before // self.every
+
+    def report_fault(self, message: str) -> None:
+        """Have `ckpt record` say this as it ends, and fail."""
+        if ledger := Ledger.inherited():
+            ledger.add_fault(message)
+
     def lose(self, what: str, error: Exception) -> None:
         """Own up to a checkpoint that never reached a recording: now, and again at the end."""
         message = (
             f"{what} was not recorded: {error if isinstance(error, CkptError) else repr(error)}"
         )
         notice(f"{message} Training goes on; the next checkpoint will be tried.")
-        if not self._errors and (ledger := Ledger.inherited()):
-            ledger.add_fault(message)
+        if not self._errors:
+            self.report_fault(message)
         self._errors.append(StorageError(message))
 
     def finish(self, model: Any) -> None:

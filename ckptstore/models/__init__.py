@@ -14,6 +14,8 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, require
 from ckptstore.tensors import Arrays, Tensors
 
+USE_A_FACTORY = "Add --model file.py:factory, naming a function that builds the model."
+
 Inputs = np.ndarray | Sequence[np.ndarray] | Mapping[str, np.ndarray]
 """One batch for a model: an array, or a list or dict of them."""
 
@@ -78,14 +80,11 @@ def runner(blueprint: Blueprint, factory: Callable[[], Any] | None = None) -> Ru
         model = factory()
         return _adapter(_framework_of(model)).runner(blueprint, model)
     if blueprint.framework == "numpy":
-        raise CkptError(
-            "this run holds arrays and no architecture. "
-            "Add --model file.py:factory, naming a function that builds the model."
-        )
+        raise CkptError(f"this run holds arrays and no architecture. {USE_A_FACTORY}")
     if blueprint.framework == "keras":
         require("keras", "tensorflow")
         return _adapter("keras").runner(blueprint, None)
-    require("torch", "torch")
+    require("torch", "transformers" if blueprint.framework == "transformers" else "torch")
     return _adapter("torch").runner(blueprint, None)
 
 

@@ -14,7 +14,6 @@ folded           true if LoRA's factors were added to the base weights
 """
 
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -31,7 +30,6 @@ TORCH_NAME = re.compile(
 )
 QUANTIZED_AS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 
-_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)*")
 _QUANTIZED_WEIGHT = re.compile(r"q?weight(_packed)?|.*_blocks")
 _QUANTIZER_STATE = re.compile(r"scale|zero|absmax|quant|SCB|g_idx")
 
@@ -165,29 +163,6 @@ def quantization_facts(specs: Mapping[str, Spec], facts: Mapping[str, Any]) -> d
         if narrow and _QUANTIZED_WEIGHT.fullmatch(leaf):
             names += [name, *scales.get(layer, ())]
     return {"quantized": sorted(set(names))} if names else {}
-
-
-def wrapper_prefix(names: Collection[str]) -> str:
-    """What DDP and `torch.compile` put before every one of these names."""
-    return min((_WRAPPERS.findall(str(name))[0] for name in names), key=len, default="")
-
-
-def bare_names(names: Collection[str]) -> list[str]:
-    """These names without any wrapper's part, that of a compiled submodule included."""
-    prefix = wrapper_prefix(names)
-    return [re.sub(r"(?<![^.])_orig_mod\.", "", name.removeprefix(prefix)) for name in names]
-
-
-def without_wrappers(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A state dict as the module inside DDP and `torch.compile` would give it."""
-    prefix = wrapper_prefix(state)
-    bare: Any = OrderedDict((k.removeprefix(prefix) if prefix else k, v) for k, v in state.items())
-    bare._metadata = {
-        f"{layer}."[len(prefix) : -1]: version
-        for layer, version in getattr(state, "_metadata", {}).items()
-        if f"{layer}.".startswith(prefix)
-    }
-    return bare
 
 
 def _pack(value: Any, dialect: Dialect, keep: Callable[[Any], Any]) -> Any:

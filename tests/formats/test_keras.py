@@ -171,7 +171,7 @@ def test_an_asset_that_leads_outside_is_refused(tmp_path, trained):
     trained.save(tmp_path / "m.keras")
     with zipfile.ZipFile(tmp_path / "m.keras", "a") as archive:
         archive.writestr("assets/../../notes.txt", "text")
-    with pytest.raises(CkptError, match="leads out"):
+    with pytest.raises(CkptError, match="outside its folder"):
         load(tmp_path / "m.keras")
 
 

@@ -163,7 +163,7 @@ def test_a_vocabulary_cannot_be_written_outside_its_folder(tmp_path):
     model = zoo.lookup()
     weights, blueprint = frozen(model)
     name = f"assets/layers/integer_lookup/{'../' * 20}{tmp_path}/escaped"
-    with pytest.raises(CkptError, match="outside the model"):
+    with pytest.raises(CkptError, match="outside its folder"):
         models.load_into(model, weights, replace(blueprint, files={name: b"x"}))
     assert not (tmp_path / "escaped").exists()
 

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import itertools
 import threading
 import weakref
 
@@ -9,7 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from ckptstore import models
+from ckptstore import data, models
 from ckptstore.archive.writer import Writer
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.keras import Recorder
@@ -119,17 +120,62 @@ def test_a_second_fit_is_a_new_cycle_and_epochs_keep_counting(store, initial_epo
         assert reloaded_loss(checkpoint) == pytest.approx(checkpoint.metrics["val_loss"], 1e-4)
 
 
+class Batches(keras.utils.PyDataset):
+    def __init__(self, pair):
+        super().__init__()
+        self.pair, self.reads = pair, 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return tuple(array[index * 5 :][:5] for array in self.pair)
+
+
+def sliced(pair):
+    return tf.data.Dataset.from_tensor_slices(pair)
+
+
+def read_once(pair):
+    batches = iter(sliced(pair).batch(5).as_numpy_iterator())
+    signature = sliced(pair).batch(5).element_spec
+    return tf.data.Dataset.from_generator(lambda: batches, output_signature=signature)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
 @pytest.mark.parametrize(
-    "form", [tuple, lambda pair: tf.data.Dataset.from_tensor_slices(pair).batch(5)]
+    ("form", "steps"),
+    [
+        (tuple, None),
+        (lambda pair: sliced(pair).batch(5), None),
+        (lambda pair: sliced(pair).shuffle(16).batch(5).repeat(), 4),
+        (lambda pair: sliced(pair).filter(lambda *_: True).batch(5), None),
+        (Batches, None),
+        (lambda pair: (Batches(pair)[i % 4] for i in itertools.count()), 4),
+    ],
 )
-def test_folds_are_siblings_that_are_not_ranked_as_one_pool(store, form):
+def test_folds_are_siblings_that_are_not_ranked_as_one_pool(store, form, steps):
     with store.autorecord("fold"):
         for rows in (slice(0, 16), slice(32, 48), slice(47, 31, -1)):
-            zoo.fit(zoo.stack(), epochs=1, validation_data=form((X[rows], Y[rows])))
+            validation = form((X[rows], Y[rows]))
+            zoo.fit(zoo.stack(), epochs=1, validation_data=validation, validation_steps=steps)
+    assert store.checkpoint("fold:1").validated_on == data.identify((X[:16], Y[:16]))
     assert [run.name for run in store.runs()] == ["fold", "fold-2", "fold-3"]
     assert len({run.family for run in store.runs()}) == 1
     assert not store.history("fold", "fold-2").one_pool
     assert store.history("fold-2", "fold-3").one_pool
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_identifying_validation_data_takes_nothing_from_keras(store):
+    plain, recorded = Batches((X[32:], Y[32:])), Batches((X[32:], Y[32:]))
+    zoo.fit(zoo.stack(), epochs=1, validation_data=plain)
+    zoo.fit(zoo.stack(), Recorder(store, "a"), epochs=1, validation_data=recorded)
+    assert recorded.reads == plain.reads
+    once = read_once((X[32:], Y[32:]))
+    logs = zoo.fit(zoo.stack(), Recorder(store, "b"), epochs=1, validation_data=once)
+    assert logs["val_loss"] == pytest.approx([reloaded_loss(store.checkpoint("b:1"))], 1e-4)
 
 
 @pytest.mark.parametrize("same_object", [False, True])
@@ -318,8 +364,15 @@ def test_a_script_with_its_own_recorder_is_recorded_once(store, capsys):
 def test_only_rank_0_records(store, monkeypatch):
     zoo.fit(zoo.stack(), Recorder(store, "first"), epochs=1)
     monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
     zoo.fit(zoo.stack(), Recorder(store, "second"), epochs=1)
     assert [run.name for run in store.runs()] == ["first"]
+
+
+def test_a_stray_rank_variable_loses_nothing(store, monkeypatch):
+    monkeypatch.setenv("RANK", "8")  # a script's LoRA rank, say
+    zoo.fit(zoo.stack(), Recorder(store, "run"), epochs=1)
+    assert len(store.history("run")) == 1
 
 
 def test_a_sweep_keeps_no_finished_recording_or_model_alive(store, monkeypatch):

@@ -37,6 +37,18 @@ def test_each_restart_starts_a_cycle(store, cycles, every, expected):
     assert [checkpoint.cycle for checkpoint in store.history()] == expected
 
 
+def test_a_checkpoint_within_an_epoch_has_its_own_rate_and_cycle(store):
+    zoo.fit(zoo.stack(), CosineRestarts(0.1, 2), Recorder(store, every=1), epochs=1, batch_size=8)
+    assert [c.learning_rate for c in store.history()] == pytest.approx([0.1, 0.05, 0.1, 0.05])
+    assert [c.cycle for c in store.history()] == [1, 1, 2, 2]
+
+
+def test_an_optimizers_own_restarts_of_one_epoch_are_cycles(store):
+    schedule = keras.optimizers.schedules.CosineDecayRestarts(0.1, 2, t_mul=1.0)
+    zoo.fit(zoo.stack(optimizer=keras.optimizers.SGD(schedule)), Recorder(store), epochs=3)
+    assert [checkpoint.cycle for checkpoint in store.history()] == [1, 2, 3]
+
+
 def test_a_schedule_in_the_optimizer_is_refused():
     optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 10))
     with pytest.raises(CkptError, match="not a schedule"):

@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 pl = pytest.importorskip("lightning.pytorch")
 
 from ckptstore import Average, CkptError, formats, models  # noqa: E402
+from ckptstore.launch import ledger  # noqa: E402
 from ckptstore.lightning import Recorder  # noqa: E402
 from tests.torch.helpers import assert_same, loader, mean_of, places, samples  # noqa: E402
 from tests.torch.lit import QUIET, Lit, Steps  # noqa: E402
@@ -114,6 +116,42 @@ def test_a_resume_counts_nothing_twice(store, tmp_path, options, steps):
     assert history[0] == first
     assert places(history) == [(-(-step // 4), step) for step in steps]
     assert_losses_reproduce(history)
+
+
+def test_restarts_of_one_short_epoch_are_cycles(store):
+    class Restarting(Lit):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.4)
+            schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 2)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    fit(Recorder(store, "lit"), model=Restarting(), limit_train_batches=2)
+    assert [c.cycle for c in store.history("lit")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("by_sampler", [True, False])
+def test_folds_are_not_ranked_as_one_pool(store, by_sampler):
+    whole = TensorDataset(*samples(32, seed=1))
+    with store.autorecord("fold"):
+        for rows in (range(16), range(16, 32), range(31, 15, -1)):
+            if by_sampler:
+                validation = DataLoader(whole, 8, sampler=SubsetRandomSampler(rows))
+            else:  # a data set of one's own
+                validation = DataLoader([whole[row] for row in rows], 8)
+            trainer = pl.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET)
+            trainer.fit(Lit(), loader(8), validation)
+    assert not store.history("fold", "fold-2").one_pool
+    assert store.history("fold-2", "fold-3").one_pool
+
+
+def test_ckpt_record_is_told_of_a_sharded_model(store, tmp_path, monkeypatch):
+    monkeypatch.setenv(ledger.VARIABLE, str(tmp_path))
+    model = Lit()
+    model.net[0].weight.ds_id = 0  # how DeepSpeed marks a parameter that it has split
+    with pytest.raises(CkptError, match="Train without recording") as refusal, store.autorecord():
+        fit(model=model)
+    assert ledger.Ledger(tmp_path).faults() == [str(refusal.value)]
+    assert model.global_step == 0
 
 
 def test_an_exception_keeps_the_epochs_that_were_done(store):

@@ -26,8 +26,7 @@ def _watch() -> None:
 
 def _imported(framework: str) -> None:
     try:
-        ckptstore = importlib.import_module("ckptstore")
-        importlib.import_module("ckptstore.launch.child").attach(ckptstore.open, framework)
+        importlib.import_module("ckptstore.launch.child").attach(framework)
     except ImportError as error:
         _complain(
             f"{sys.executable} cannot import ckptstore ({error}), so its training is not recorded. "

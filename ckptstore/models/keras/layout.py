@@ -1,11 +1,9 @@
 """Where Keras's own files keep each layer of a model, and what each layer saves there."""
 
-import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -14,6 +12,7 @@ from keras.src.saving.saving_lib import _walk_saveable
 from keras.src.utils.naming import to_snake_case
 
 from ckptstore.blueprint import Blueprint
+from ckptstore.models.files import saved_by
 
 _NOT_THE_MODEL = (keras.optimizers.Optimizer, keras.metrics.Metric, keras.losses.Loss)
 
@@ -74,12 +73,7 @@ def own_variables(layer: Any) -> dict[str, Any]:
 
 
 def own_assets(layer: Any) -> dict[str, bytes]:
-    if not hasattr(layer, "save_assets"):
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
-        layer.save_assets(folder)
-        files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    return saved_by(layer.save_assets) if hasattr(layer, "save_assets") else {}
 
 
 @contextmanager

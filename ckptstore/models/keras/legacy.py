@@ -9,9 +9,7 @@ import keras
 
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError
-
-_ORDER = "legacy_layers.json"
-_TOP_LEVEL = "top_level_model_weights"
+from ckptstore.models.keras_files import LEGACY_ORDER, LEGACY_TOP_LEVEL
 
 
 def is_legacy(blueprint: Blueprint) -> bool:
@@ -63,8 +61,8 @@ def _follow(node: Any, path: str) -> Any:
 
 
 def _by_layer_order(model: keras.Model, blueprint: Blueprint) -> dict[str, Any]:
-    stored: dict[str, list[str]] = json.loads(blueprint.files[_ORDER])["layers"]
-    own = (_TOP_LEVEL, stored.pop(_TOP_LEVEL, []))
+    stored: dict[str, list[str]] = json.loads(blueprint.files[LEGACY_ORDER])["layers"]
+    own = (LEGACY_TOP_LEVEL, stored.pop(LEGACY_TOP_LEVEL, []))
     # As in Keras, the layers that have weights are paired in order, whatever they are called.
     groups = [(layer, names) for layer, names in stored.items() if names]
     live = [layer.trainable_weights + layer.non_trainable_weights for layer in model.layers]

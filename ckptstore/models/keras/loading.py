@@ -12,6 +12,7 @@ from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import is_inexact
 from ckptstore.errors import CkptError, some
+from ckptstore.models.files import write_files
 from ckptstore.models.keras import legacy
 from ckptstore.models.keras.capturing import view
 from ckptstore.models.keras.layout import Layout, own_assets, own_variables
@@ -112,13 +113,7 @@ def _load_adapted(layer: Any, values: dict[str, np.ndarray], assets: dict[str, b
     if _holds(layer, values, assets):
         return False
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary).resolve()
-        for name, data in assets.items():
-            file = (folder / name).resolve()
-            if not file.is_relative_to(folder):
-                raise CkptError(f"the stored vocabulary {name!r} names a file outside the model.")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(data)
+        write_files(Path(temporary), assets)
         try:
             layer.load_own_variables(values)
             if assets:

@@ -14,14 +14,13 @@ from keras.src.saving.serialization_lib import ObjectSharingScope, SafeModeScope
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import is_inexact
 from ckptstore.errors import CkptError, some
-from ckptstore.models import Inputs
+from ckptstore.models import USE_A_FACTORY, Inputs
 from ckptstore.models.keras import batchnorm, legacy
 from ckptstore.models.keras.layout import Layout
 from ckptstore.models.keras.loading import MisfitError, load_into
 from ckptstore.models.keras.losses import loss_facts, output_names
+from ckptstore.models.keras_files import uncompiled
 from ckptstore.tensors import Tensors
-
-_USE_A_FACTORY = "Add --model file.py:factory, naming a function that builds the model."
 
 
 def runner(blueprint: Blueprint, model: keras.Model | None) -> "KerasRunner":
@@ -47,7 +46,7 @@ class KerasRunner:
             if not self._built:
                 self._waiting = weights
             elif self._rebuilt:
-                raise CkptError(f"{error} {_USE_A_FACTORY}") from error
+                raise CkptError(f"{error} {USE_A_FACTORY}") from error
             else:
                 raise
 
@@ -103,9 +102,9 @@ class KerasRunner:
 
 def _rebuild(blueprint: Blueprint) -> keras.Model:
     if "config.json" not in blueprint.files:
-        raise CkptError(f"this run holds no Keras 3 architecture. {_USE_A_FACTORY}")
+        raise CkptError(f"this run holds no Keras 3 architecture. {USE_A_FACTORY}")
     try:
-        return _deserialize(json.loads(blueprint.files["config.json"], object_hook=_uncompiled))
+        return _deserialize(uncompiled(blueprint.files["config.json"]))
     except Exception as error:
         text = str(error)
         if custom := re.search(r"Could not locate (?:class|function) '([^']+)'", text):
@@ -114,19 +113,13 @@ def _rebuild(blueprint: Blueprint) -> keras.Model:
             why = "it has a Lambda layer or the like, and code from a store is never run"
         else:
             why = _gist(error).rstrip(".")
-        raise CkptError(f"the model cannot be rebuilt: {why}. {_USE_A_FACTORY}") from error
+        raise CkptError(f"the model cannot be rebuilt: {why}. {USE_A_FACTORY}") from error
 
 
 def _deserialize(config: Any) -> Any:
     # The scope wins over `enable_unsafe_deserialization`, which the argument does not.
     with SafeModeScope(True), ObjectSharingScope():
         return keras.saving.deserialize_keras_object(config)
-
-
-def _uncompiled(config: dict[str, Any]) -> dict[str, Any]:
-    if "class_name" in config:
-        config.pop("compile_config", None)
-    return config
 
 
 def _with_loss_facts(blueprint: Blueprint, model: keras.Model) -> Blueprint:

@@ -13,7 +13,8 @@ from ckptstore.errors import CkptError
 from ckptstore.models import Capture
 from ckptstore.models.torch import lora, pretrained
 from ckptstore.models.torch.live import Live, LiveDialect, to_torch
-from ckptstore.models.torch_state import pack, quantization_facts, take_apart, without_wrappers
+from ckptstore.models.torch_state import pack, quantization_facts, take_apart
+from ckptstore.models.torch_wrappers import without_wrappers
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 _recent: deque[Blueprint] = deque(maxlen=8)
@@ -78,8 +79,8 @@ def _bare_state(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 def refuse_sharding(how: str) -> NoReturn:
     raise CkptError(
-        f"this model is sharded by {how}, so no one process has its weights to record. "
-        "Have the framework save full, unsharded checkpoints, then run `ckpt import`."
+        f"this model is sharded by {how}, so no one process has its weights. "
+        "Train without recording, save full checkpoints, then run `ckpt import`."
     )
 
 

@@ -12,7 +12,8 @@ from ckptstore.errors import CkptError, some
 from ckptstore.models.torch import pretrained
 from ckptstore.models.torch.capturing import whole_module
 from ckptstore.models.torch.live import LiveDialect, native, ties, to_torch
-from ckptstore.models.torch_state import bare_names, put_together, tagged
+from ckptstore.models.torch_state import put_together, tagged
+from ckptstore.models.torch_wrappers import bare_name
 from ckptstore.notices import notice
 from ckptstore.tensors import Tensors
 
@@ -64,8 +65,9 @@ def _pair(
     own: Mapping[str, Any], found: Collection[str], plain: Mapping[str, str] | None
 ) -> dict[str, str]:
     """Match names whatever wrappers either side had. One name of a tied tensor serves for all."""
-    known = dict(zip(bare_names(found), found, strict=True))
-    sources = {key: known[n] for key, n in zip(own, bare_names(own), strict=True) if n in known}
+    theirs, ours = bare_name(found), bare_name(own)
+    known = {theirs(name): name for name in found}
+    sources = {key: known[ours(key)] for key in own if ours(key) in known}
     if plain and len(sources) < len(own):
         sources = {key: plain[key] for key in own if key in plain}
     aliases = ties({key: value for key, value in own.items() if _is_tensor(value)})

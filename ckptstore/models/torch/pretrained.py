@@ -3,18 +3,17 @@
 import copy
 import json
 import sys
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import CkptError
+from ckptstore.errors import CkptError, require
+from ckptstore.models import USE_A_FACTORY
+from ckptstore.models.files import saved_by
 from ckptstore.models.torch import lora
 
-_NEEDS_FACTORY = "Add --model file.py:factory, naming a function that builds the model."
 _LOSSES = {
     "regression": "mean_squared_error",
     "single_label_classification": "sparse_categorical_crossentropy",
@@ -71,29 +70,24 @@ def scoring_facts(model: Any) -> dict[str, Any]:
 
 def processor_files(processor: Any) -> dict[str, bytes]:
     """What a tokenizer or a processor saves, apart from code."""
-    with tempfile.TemporaryDirectory() as folder:
-        processor.save_pretrained(folder)
-        paths = [p for p in sorted(Path(folder).rglob("*")) if p.is_file() and p.suffix != ".py"]
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = saved_by(processor.save_pretrained)
+    return {name: data for name, data in files.items() if not name.endswith(".py")}
 
 
 def rebuild(blueprint: Blueprint) -> torch.nn.Module:
     """The stored architecture, if transformers itself has its code."""
     if blueprint.framework != "transformers" or "config.json" not in blueprint.files:
-        raise CkptError(f"a torch model's code is not stored with its weights. {_NEEDS_FACTORY}")
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise CkptError("this model needs transformers. Run `pip install transformers`.") from error
+        raise CkptError(f"a torch model's code is not stored with its weights. {USE_A_FACTORY}")
+    transformers = require("transformers", "transformers")
     settings = json.loads(blueprint.files["config.json"], object_hook=_without_hub_code)
     name = (settings.get("architectures") or ["this model"])[0]
     kind = None if blueprint.facts.get("custom_class") else getattr(transformers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CkptError(
-            f"transformers has no {name} of its own, and stored code is never run. {_NEEDS_FACTORY}"
+            f"transformers has no {name} of its own, and stored code is never run. {USE_A_FACTORY}"
         )
     if settings.get("quantization_config"):
-        raise CkptError(f"a quantized {name} cannot be rebuilt from its config. {_NEEDS_FACTORY}")
+        raise CkptError(f"a quantized {name} cannot be rebuilt from its config. {USE_A_FACTORY}")
     with torch.random.fork_rng(devices=[]):
         return kind._from_config(kind.config_class.from_dict(settings))  # type: ignore[attr-defined]
 
