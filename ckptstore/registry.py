@@ -1,10 +1,13 @@
 """Strategies, found by entry point and loaded only when asked for."""
 
 import inspect
+import os
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ckptstore.errors import CkptError, NotApplicableError, some
@@ -164,6 +167,13 @@ def _load(name: str, points: Sequence["EntryPoint"]) -> Strategy:
 
 
 def _entry_points() -> dict[str, list["EntryPoint"]]:
+    # Scanning takes longer than averaging a small model. An install changes its folder's time.
+    folders = filter(os.path.exists, sys.path)
+    return _scan(tuple((folder, os.stat(folder).st_mtime_ns) for folder in folders))
+
+
+@lru_cache(maxsize=1)
+def _scan(folders: tuple[tuple[str, int], ...]) -> dict[str, list["EntryPoint"]]:
     from importlib.metadata import entry_points
 
     found: dict[str, list[EntryPoint]] = {}

@@ -54,9 +54,9 @@ class Shards:
         stream: Iterable[memoryview],
         compressed: bool,
     ) -> "Shards":
-        """Write `nbytes` from the stream. Chunks are equal, so the last needs little padding."""
-        count = max(1, -(-nbytes // _CHUNK_BYTES[compressed]))
-        chunk_bytes = max(1, -(-nbytes // (count * 32))) * 32
+        """Write `nbytes` from the stream."""
+        chunk_bytes = _chunk_size(nbytes, compressed)
+        count = max(1, -(-nbytes // chunk_bytes))
         per_shard = min(count, _SHARD_BYTES // _CHUNK_BYTES[compressed])
         shards = cls(storage, folder, dtype, nbytes, chunk_bytes, per_shard, compressed)
         chunks = _rechunk(stream, chunk_bytes)
@@ -216,6 +216,16 @@ class Shards:
     @property
     def _codec(self) -> Any:
         return _codec(self.dtype.itemsize == 1)
+
+
+def _chunk_size(nbytes: int, compressed: bool) -> int:
+    """A power of two lines up with blocks, but the last chunk is padded, which must cost little."""
+    largest = _CHUNK_BYTES[compressed]
+    for size in (largest, largest // 2, largest // 4):
+        if nbytes > size and size % 32 == 0 and -nbytes % size <= nbytes // 200:
+            return size
+    count = max(1, -(-nbytes // largest))
+    return max(1, -(-nbytes // (count * 32))) * 32
 
 
 @cache

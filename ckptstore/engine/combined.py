@@ -2,20 +2,20 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
-from ckptstore.engine.rounding import round_into, wide_dtype
+from ckptstore.engine.arithmetic import accumulate, all_finite, divide_into, round_into, wide_dtype
 from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.parallel import ordered_map
 from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, hash_text, route, split
 
-# Elements summed or rounded at a time: few enough that temporaries stay in the cache.
-_TILE = 1 << 16
+_SUMMED_AT_ONCE = 1 << 19
+_MERGED_AT_ONCE = 1 << 17
 _MERGE_BYTES = 4 * BLOCK_BYTES
 # From a bucket: members read at once for a block, and blocks at once. Each read holds a block.
 _REMOTE_READS = 5
@@ -109,25 +109,18 @@ class Averaged(Combined):
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
 
     def _combine(self, block: Block, out: np.ndarray) -> None:
-        total = np.empty(out.size, wide_dtype(out.dtype))
-        term = np.empty(min(out.size, _TILE), total.dtype)
-        tiles = [(at, total[at : at + _TILE]) for at in range(0, out.size, _TILE)]
+        # From a disk, a little at a time stays in the cache. From a bucket, requests cost more.
+        limit = out.size if self.remote else _SUMMED_AT_ONCE
         divisor = math.fsum(self._shares)
+        sums = np.empty(min(limit, out.size), wide_dtype(out.dtype))
         with np.errstate(over="ignore", invalid="ignore"):
-            for number, values in enumerate(self._each(block, out)):
-                share = self._shares[number]
-                for at, tile in tiles:
-                    wide = term[: tile.size] if number else tile
-                    np.copyto(wide, values[at : at + _TILE], casting="unsafe")
-                    if share != 1:
-                        wide *= share
-                    if number:
-                        tile += wide
-            for at, tile in tiles:
-                tile /= divisor
-                round_into(out[at : at + _TILE], tile)
-        if not all_finite(out):
-            raise self._refuse(block, "the coefficients make it overflow")
+            for part, target in _cut(block, out, limit):
+                total = sums[: target.size]
+                for number, values in enumerate(self._each(part, target)):
+                    accumulate(total, values, self._shares[number], first=number == 0)
+                divide_into(target, total, divisor)
+                if not all_finite(target):
+                    raise self._refuse(part, "the coefficients make it overflow")
 
 
 class Merged(Combined):
@@ -145,17 +138,14 @@ class Merged(Combined):
 
     def _combine(self, block: Block, out: np.ndarray) -> None:
         count = len(self.members)
-        at = 0
-        for part in _cut(block, max(1024, _MERGE_BYTES // (count * out.itemsize))):
-            target = out[at : at + sum(stop - start for _, start, stop in part)]
-            at += target.size
+        for part, target in _cut(block, out, max(1024, _MERGE_BYTES // (count * out.itemsize))):
             stack = np.empty((count, target.size), out.dtype)
             for row, values in zip(stack, self._each(part, target), strict=True):
                 row[:] = values
             # A median would hide a diverged member, so the inputs are checked too.
             if not all_finite(stack):
                 raise self._refuse(part, "a member is not finite")
-            width = max(256, _TILE * 2 // count)
+            width = max(256, _MERGED_AT_ONCE // count)
             for start in range(0, target.size, width):
                 self._apply(stack[:, start : start + width], target[start : start + width])
             if not all_finite(target):
@@ -180,27 +170,20 @@ def signatures(weights: Tensors) -> dict[str, str]:
     return weights.signatures() if isinstance(weights, Combined) else weights.digests()
 
 
-def all_finite(values: np.ndarray) -> bool:
-    if values.itemsize == 2:  # comparing bits is many times faster than these types' isfinite
-        infinity = np.array(np.inf, values.dtype).view(np.uint16)
-        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < infinity)
-    return bool(np.isfinite(values).all())
-
-
-def _cut(block: Block, limit: int) -> Iterable[Block]:
-    """Split a block into shorter ones of at most `limit` elements."""
+def _cut(block: Block, out: np.ndarray, limit: int) -> Iterator[tuple[Block, np.ndarray]]:
+    """Split a block, and the array that it fills, into parts of at most `limit` elements."""
     part: list[Slice] = []
-    room = limit
+    at, room = 0, limit
     for name, start, stop in block:
         while start < stop:
             end = min(stop, start + room)
             part.append(Slice(name, start, end))
             room, start = room - (end - start), end
             if room == 0:
-                yield part
-                part, room = [], limit
+                yield part, out[at : at + limit]
+                part, at, room = [], at + limit, limit
     if part:
-        yield part
+        yield part, out[at:]
 
 
 def _diverged(member: Member, piece: Slice) -> CkptError:

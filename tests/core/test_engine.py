@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckptstore
 from ckptstore import Average, CkptError, Merge, tensors
-from ckptstore.engine.rounding import round_into
+from ckptstore.engine.arithmetic import round_into
 from tests.core.helpers import assert_same_bits, record, scalars
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -40,6 +40,17 @@ def test_rounding_happens_once(dtype):
     assert out.astype(np.float64).tolist() == [nearest(value, dtype) for value in wide]
 
 
+def test_the_quick_bfloat16_rounding_is_right_at_and_beside_every_tie():
+    below = np.arange(0x0081, 0x7F7F, dtype=np.uint16)
+    low, high = (bits.view(BFLOAT16).astype(np.float64) for bits in (below, below + 1))
+    ties = (low + high) / 2
+    cases = [(np.nextafter(ties, 0), below), (ties, below + below % 2)]
+    for wide, expected in [*cases, (np.nextafter(ties, np.inf), below + 1)]:
+        for sign, sign_bit in ((1, 0), (-1, 0x8000)):
+            round_into(out := np.empty(wide.size, BFLOAT16), sign * wide)
+            np.testing.assert_array_equal(out.view(np.uint16), expected | sign_bit)
+
+
 @settings(max_examples=20)
 @given(
     sizes=st.lists(st.integers(0, 300), min_size=1, max_size=5),
@@ -48,6 +59,7 @@ def test_rounding_happens_once(dtype):
 )
 def test_averages_and_merges_equal_numpy(tmp_path_factory, monkeypatch, sizes, shares, seed):
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 256)
+    monkeypatch.setattr("ckptstore.engine.combined._SUMMED_AT_ONCE", 24)
     store, random = ckptstore.open(tmp_path_factory.mktemp("s")), np.random.default_rng(seed)
     dtypes = random.choice(["f2", "f4", "f4", "f8"], len(sizes))
     frozen = random.normal(size=50).astype("f4")
