@@ -48,7 +48,8 @@ def _compare(folder: Path, width: int) -> Iterator[Row]:
             scores.append(log_loss(y, np.mean([predict(frozenset(g)) for g in groups], axis=0)))
         return scores
 
-    results = ours().results
+    # `compare` also cross-fits a weighted and a stacked vote, which the loop is spared.
+    results = [row for row in ours().results if not row.cross_fitted]
     np.testing.assert_allclose(loop(predict), [r.validation["log_loss"] for r in results], 1e-4)
     contenders = {
         "ours": ours,
