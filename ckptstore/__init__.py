@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from ckptstore.errors import NotApplicableError as NotApplicableError
     from ckptstore.errors import PrunedError as PrunedError
     from ckptstore.errors import StorageError as StorageError
-    from ckptstore.evaluation.holdout import Holdout as Holdout
-    from ckptstore.formats.vote_folder import load_vote as load_vote
     from ckptstore.history import History as History
     from ckptstore.notices import notice as notice
     from ckptstore.recipes.base import Recipe as Recipe
@@ -24,17 +22,19 @@ if TYPE_CHECKING:
     from ckptstore.registry import Strategy as Strategy
     from ckptstore.registry import strategy as strategy
     from ckptstore.runs import Run as Run
+    from ckptstore.scoring.holdout import Holdout as Holdout
     from ckptstore.store import Store as Store
     from ckptstore.store import open as open
     from ckptstore.tensors import Tensors as Tensors
+    from ckptstore.vote_files.folder import load_vote as load_vote
 
 # Names load on first use: `ckpt record` imports this package into every child process.
 _EXPORTS = {
     "checkpoint": ["Checkpoint"],
     "comparison": ["Comparison", "compare"],
     "errors": ["CkptError", "DamageError", "NotApplicableError", "PrunedError", "StorageError"],
-    "evaluation.holdout": ["Holdout"],
-    "formats.vote_folder": ["load_vote"],
+    "scoring.holdout": ["Holdout"],
+    "vote_files.folder": ["load_vote"],
     "history": ["History"],
     "notices": ["notice"],
     "recipes.base": ["Recipe"],

@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ckptstore.errors import CkptError, NotApplicableError, some
-from ckptstore.evaluation.holdout import Holdout
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
+from ckptstore.scoring.holdout import Holdout
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -217,9 +217,9 @@ class Store:
     ) -> "Recipe":
         """Apply a strategy, with its own options such as `k=5`. The recipe it gives is lazy."""
         from ckptstore import registry
-        from ckptstore.evaluation.holdout import Holdout
         from ckptstore.recipes.vote import Vote
         from ckptstore.runtime import Runtime
+        from ckptstore.scoring.holdout import Holdout
 
         chosen = registry.strategy(strategy)
         history = self._history(self._select(run, siblings=chosen.takes_runs), metric, mode)
@@ -252,8 +252,8 @@ class Store:
     ) -> "Comparison":
         """Score every strategy that applies against the best single checkpoint."""
         from ckptstore.comparison import compare
-        from ckptstore.evaluation.holdout import Holdout
         from ckptstore.runtime import Runtime
+        from ckptstore.scoring.holdout import Holdout
 
         history = self._history(self._select(run, siblings=True), metric, mode)
         runtime = Runtime(model, task, outputs, batch_size, recalibrate, executor)

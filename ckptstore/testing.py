@@ -9,11 +9,11 @@ import numpy as np
 
 from ckptstore import registry
 from ckptstore.errors import CkptError, require
-from ckptstore.evaluation.holdout import Holdout
 from ckptstore.history import History
 from ckptstore.notices import collected
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.weights import Blend, Merge
+from ckptstore.scoring.holdout import Holdout
 from ckptstore.store import Store
 
 _LOSSES = [0.9, 0.7, 0.5, 0.6, 0.55, 0.4, 0.35, 0.45, 0.3, 0.38, 0.42, 0.5]

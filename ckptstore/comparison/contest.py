@@ -16,13 +16,13 @@ from ckptstore.comparison.estimates import cross_fitted, gains
 from ckptstore.comparison.result import Comparison, Gain, Row
 from ckptstore.comparison.sweep import DEFAULT_KS, Trial, trials
 from ckptstore.errors import CkptError, DamageError, NotApplicableError, StorageError, some
-from ckptstore.evaluation.holdout import Holdout
-from ckptstore.evaluation.scorer import Member, Terms
 from ckptstore.history import History
 from ckptstore.notices import collected, progress
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.vote import Vote, models_of
 from ckptstore.recipes.weights import Average
+from ckptstore.scoring.holdout import Holdout
+from ckptstore.scoring.scorer import Member, Terms
 
 _comparing = ContextVar("comparing", default=False)
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from ckptstore.comparison.result import Gain
 from ckptstore.errors import NotApplicableError
-from ckptstore.evaluation.holdout import Holdout
-from ckptstore.evaluation.scorer import Terms
 from ckptstore.evaluation.scores import sample_terms
 from ckptstore.recipes.base import Recipe
+from ckptstore.scoring.holdout import Holdout
+from ckptstore.scoring.scorer import Terms
 
 FOLDS = 5
 _RESAMPLES = 2000

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.evaluation.scorer import Scorer
 from ckptstore.evaluation.scores import EPSILON, Target
 from ckptstore.history import History
 from ckptstore.metrics import DEFAULT_METRICS
+from ckptstore.scoring.scorer import Scorer
 
 _SCORE_OF_LOSS = {
     "sparse_categorical_crossentropy": "log_loss",

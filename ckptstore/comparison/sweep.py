@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckptstore.evaluation.holdout import Holdout
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.vote import Vote
 from ckptstore.registry import Strategy
+from ckptstore.scoring.holdout import Holdout
 
 DEFAULT_KS = (2, 3, 5, 10, 20)
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from ckptstore import vote_files
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.data import open_data
 from ckptstore.errors import CkptError, some
@@ -16,11 +17,10 @@ from ckptstore.evaluation.predict import Job, Predictor
 from ckptstore.evaluation.rules import FITTED_RULES, RULES, Stack, Tally, fit_stack, fit_weights
 from ckptstore.evaluation.scores import Targets
 from ckptstore.evaluation.tasks import Head, Predicted
-from ckptstore.formats import vote as export
-from ckptstore.formats.vote_keras import Panel
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.weights import Average, Blend
 from ckptstore.runtime import Runtime
+from ckptstore.vote_files.keras import Panel
 
 Model = Checkpoint | Blend
 """One set of weights."""
@@ -91,11 +91,11 @@ class Vote(Recipe):
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write one `.keras` file if that is asked for and possible, or else a folder."""
-        return export.write(Path(path).expanduser(), self._panel, self.describe())
+        return vote_files.write(Path(path).expanduser(), self._panel, self.describe())
 
     @property
     def natural_ending(self) -> str:
-        return export.natural_ending(self._panel)
+        return vote_files.natural_ending(self._panel)
 
     def load_into(self, model: Any) -> None:
         raise CkptError(

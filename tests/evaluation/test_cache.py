@@ -55,7 +55,7 @@ def test_the_users_data_is_not_stored(store, weights, val):
 def test_predictions_beyond_the_memory_budget_come_back_from_the_store(
     store, weights, val, meter, monkeypatch
 ):
-    monkeypatch.setattr("ckptstore.evaluation.cache._MEMORY_BYTES", 1)
+    monkeypatch.setattr("ckptstore.scoring.cache._MEMORY_BYTES", 1)
     store.ensemble("greedy", data=val, rounds=2)
     assert len(meter.loaded) == len(weights)
 

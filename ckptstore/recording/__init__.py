@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Self
 
-from ckptstore import background, models
+from ckptstore import models
 from ckptstore.archive.garbage import remove_run
 from ckptstore.archive.keeper import Keeper
 from ckptstore.archive.records import Record
@@ -20,9 +20,10 @@ from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.metrics import Mode, plain_metrics
 from ckptstore.notices import notice
+from ckptstore.recording import background
+from ckptstore.recording.timeline import Timeline
 from ckptstore.retention import Rules
 from ckptstore.tensors import Buffered, Tensors
-from ckptstore.timeline import Timeline
 
 BUFFER_BYTES = 2 << 30
 _IN_FLIGHT = 2

@@ -7,9 +7,9 @@ from typing import Any
 
 from ckptstore import formats
 from ckptstore.errors import NotApplicableError
-from ckptstore.formats import vote_folder
-from ckptstore.formats.vote_keras import Panel, as_one_model
 from ckptstore.notices import notice
+from ckptstore.vote_files import folder as vote_folder
+from ckptstore.vote_files.keras import Panel, as_one_model
 
 
 def natural_ending(panel: Panel) -> str:

@@ -17,8 +17,8 @@ from ckptstore.evaluation.rules import Stack, Tally
 from ckptstore.evaluation.tasks import Head, Predicted
 from ckptstore.formats.atomic import replacing_folder
 from ckptstore.formats.base import SavedModel
-from ckptstore.formats.vote_keras import Panel
 from ckptstore.runtime import Runtime
+from ckptstore.vote_files.keras import Panel
 
 RECIPE = "recipe.json"
 _VERSION = 1

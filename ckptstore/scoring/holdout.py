@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ckptstore.evaluation.scorer import Member, Scorer
 from ckptstore.history import History
 from ckptstore.runtime import Runtime
+from ckptstore.scoring.scorer import Member, Scorer
 
 
 class Holdout:

@@ -10,7 +10,6 @@ import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import NotApplicableError
-from ckptstore.evaluation.cache import PredictionCache
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.scores import Targets, sample_terms
 from ckptstore.evaluation.tasks import Predicted
@@ -18,6 +17,7 @@ from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.vote import Model, Vote, models_of
 from ckptstore.runtime import Runtime
+from ckptstore.scoring.cache import PredictionCache
 
 Member = Checkpoint | Recipe
 Terms = dict[str, np.ndarray]

@@ -1,0 +1,1 @@
+"""Scoring checkpoints and recipes on labelled data, predicting nothing twice."""
