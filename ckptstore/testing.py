@@ -103,7 +103,7 @@ class _Trial:
     def _weights(self, epoch: int) -> Any:
         kernel = self._origin + self._random.normal(scale=0.3, size=(16, 3)).astype(np.float32)
         if self._model is None:
-            return {"kernel": kernel, "mask": np.float32([0, -np.inf]), "batches": np.int64(epoch)}
+            return {"kernel": kernel, "mask": np.array([0, -np.inf]), "batches": np.int64(epoch)}
         self._model.set_weights([kernel])
         return self._model
 
