@@ -25,6 +25,7 @@ if unknown := set(args.jobs) - set(JOBS):
     parser.error(f"there is no job {min(unknown)}")
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # time start-up as users meet it
 results = args.scratch / "benchmarks"
 results.mkdir(parents=True, exist_ok=True)
 for job in args.jobs or JOBS:
@@ -33,7 +34,7 @@ for job in args.jobs or JOBS:
         for row in importlib.import_module(f"benchmarks.{job}").rows(Path(scratch), args.models):
             print(row.job, *row.cells(), sep=" | ", file=sys.stderr)
             rows.append(asdict(row))
-    (results / f"{job}.json").write_text(json.dumps(rows))
+            (results / f"{job}.json").write_text(json.dumps(rows))
 
 # Jobs that were not run now keep their last results.
 saved = [results / f"{job}.json" for job in JOBS]

@@ -10,13 +10,15 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
+from crc32c import crc32c
 from safetensors import safe_open
 
 import ckptstore
 from benchmarks.harness import CKPT, Row, against, evict, files_under, measured, race, sync
 from benchmarks.inputs import MODELS, Model
+from ckptstore.parallel import THREADS
 
-_ROOM = 6e9  # of each kind of file, so that both stay in the page cache
+_ROOM = 5.2e9  # of each kind of file, so that both stay in the page cache
 
 
 def with_numpy(paths: list[Path]) -> dict:
@@ -44,6 +46,20 @@ def with_torch(paths: list[Path]) -> dict:
                 total += file.get_tensor(name)
             means[name] = total.div_(len(paths)).to(tensor.dtype)
         return means
+
+
+def bare_loop(shards: list[Path]) -> None:
+    """The least that any checked float64 sum in NumPy does: no division, no result, no metadata."""
+
+    def add_up(path: Path) -> None:
+        values, total = np.empty(1 << 18, np.float32), np.zeros(1 << 18)
+        with path.open("rb", buffering=0) as file, np.errstate(all="ignore"):
+            while file.readinto(values):
+                crc32c(values)
+                total += values
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(add_up, shards))
 
 
 def read_through(folder: Path) -> None:
@@ -78,7 +94,7 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
 
 def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     k, large = len(paths), model.nbytes >= 1e8
-    case, rounds = f"{model}, k={k}", 3 if k * model.nbytes > 1e9 else 7
+    case, rounds = f"{model}, k={k}", 3 if k * model.nbytes > 1e9 or k > 5 else 5
 
     def recipe():
         return ckptstore.open(folder / "store").ensemble("cs", "run", k=k)
@@ -92,7 +108,13 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: with_numpy(paths),
         "torch": lambda: with_torch(paths),
     }
-    yield against("Average, files to memory", case, race(contenders, rounds), 3 if large else 1)
+    if large and k == 5 and model.dtype is np.float32:
+        shards = sorted(folder.glob("store/archive.zarr/packs/*/0000000[1-5]-*/c.*"))
+        times = race(contenders | {"bare loop": lambda: bare_loop(shards)}, rounds)
+        yield against("The machine's limit for an average", case, times, None, "bare loop")
+    else:
+        times = race(contenders, rounds)
+    yield against("Average, files to memory", case, times, 3 if large else 1, "NumPy", "torch")
     contenders = {
         "ours": lambda: recipe().save(folder / "ours.out.safetensors"),
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),

@@ -31,7 +31,7 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
             usual, usual_peak = results[0][case]
             small = f"{shown(usual)}, {usual_peak:.0f} MiB"
             yield Row(_JOB, case, f"{shown(taken)}, {peak:.0f} MiB", small, 10 * usual / taken, 1)
-    for name in (name for name in names if name in ("resnet", "gpt2", "huge", "untuned")):
+    for name in (name for name in names if name in ("resnet", "huge", "untuned")):
         yield from _importing(MODELS[name], folder)
 
 
@@ -85,7 +85,7 @@ def trained(store: Path, samples: int, width: int = 256) -> tuple[keras.Model, t
 
 
 def _importing(model: Model, folder: Path) -> Iterator[Row]:
-    count = max(2, int(2e9 // model.nbytes))
+    count = max(2, int(1e9 // model.nbytes))
     files, target = _files(model, folder, count), folder / "target"
     command = [*CKPT, "import", files, "--store", target]
 

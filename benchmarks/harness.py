@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import median
 
 CKPT = [str(Path(sys.executable).with_name("ckpt"))]
-# Start-up is timed as users meet it, with bytecode cached.
-ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
 Times = dict[str, list[float]]
 
@@ -67,7 +65,7 @@ def shown(duration: float) -> str:
 
 
 def run(command: list, **environment: str) -> None:
-    result = subprocess.run(command, env=ENVIRONMENT | environment, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{command} failed:\n{result.stderr}")
 
@@ -84,7 +82,7 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 def measured(command: list) -> tuple[float, float]:
     """A command's seconds and its peak resident memory in MiB."""
     wrapped = [sys.executable, "-c", _MEASURE, *command]
-    result = subprocess.run(wrapped, env=ENVIRONMENT, capture_output=True, text=True)
+    result = subprocess.run(wrapped, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{command} failed:\n{result.stderr}")
     taken, peak = map(float, result.stdout.split())

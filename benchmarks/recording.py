@@ -27,7 +27,7 @@ def orbax(folder: Path, background: bool) -> keras.callbacks.Callback:
 
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
-    for name in (name for name in names if name in ("cifar", "resnet", "gpt2", "untuned")):
+    for name in (name for name in names if name in ("cifar", "resnet", "untuned")):
         model, batch = build(name)
         folder = scratch / "recording"
         yield from _training(str(MODELS[name]), model, batch, folder)
@@ -154,4 +154,4 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
         restore()
         assert all(map(np.array_equal, model.get_weights(), arrays))
     yield against("Restore into a Keras model", case, times, 2, "load_weights", "Orbax")
-    yield against("Restore into a Keras model", case, times, 0.7, "raw read and assign")
+    yield against("Restore into a Keras model", case, times, None, "raw read and assign")

@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
@@ -21,6 +22,7 @@ class Line:
         before, done = self._last, threading.Event()
 
         def run() -> None:
+            time.sleep(0.001)  # lets go of the interpreter, so that the caller gets back to work
             before.wait()
             try:
                 job()
