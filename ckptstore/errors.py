@@ -30,9 +30,10 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        from ckptstore.installing import extra_command
+
         raise CkptError(
-            f"this needs {error.name}, which is not installed. "
-            f"Run `pip install '.[{extra}]'` in ckptstore's source folder."
+            f"this needs {error.name}, which is not installed. Run `{extra_command(extra)}`."
         ) from error
 
 

@@ -5,8 +5,10 @@ import importlib
 from typing import Any
 
 import click
+from click.shell_completion import add_completion_class
 
 from ckptstore import notices
+from ckptstore.cli.completion import Bash
 from ckptstore.cli.output import progress_bar
 from ckptstore.errors import CkptError
 
@@ -15,6 +17,8 @@ _COMMANDS = (
     *("ensemble", "predict", "compare", "export", "strategies"),
     *("verify", "prune", "compact", "copy", "demo"),
 )
+
+add_completion_class(Bash)
 
 
 class _Commands(click.Group):

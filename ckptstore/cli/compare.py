@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_files, complete_strategies
 from ckptstore.cli.output import emit
 from ckptstore.notices import notice
 from ckptstore.tables import cell
@@ -21,7 +22,12 @@ def _whole_numbers(ctx: click.Context, param: click.Parameter, given: tuple[str,
 @click.command("compare")
 @shared.run_option
 @shared.data_option
-@click.option("--test", metavar="TEST", help="Test data. It is reported, and chooses nothing.")
+@click.option(
+    "--test",
+    metavar="TEST",
+    shell_complete=complete_files,
+    help="Test data. It is reported, and chooses nothing.",
+)
 @click.option(
     "-k",
     "--k",
@@ -37,7 +43,7 @@ def _whole_numbers(ctx: click.Context, param: click.Parameter, given: tuple[str,
     "strategies",
     metavar="NAME",
     multiple=True,
-    shell_complete=shared.complete_strategies,
+    shell_complete=complete_strategies,
     help="Try only this one; repeat it for more.  [default: all]",
 )
 @click.option(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_files, complete_runs
 from ckptstore.cli.output import emit
 from ckptstore.tables import text_table
 
@@ -14,10 +15,14 @@ if TYPE_CHECKING:
 
 
 @click.command("copy")
-@click.argument(
-    "runs", metavar="RUN...", nargs=-1, required=True, shell_complete=shared.complete_runs
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, shell_complete=complete_runs)
+@click.option(
+    "--to",
+    metavar="STORE",
+    shell_complete=complete_files,
+    required=True,
+    help="The folder or bucket URL to copy to.",
 )
-@click.option("--to", metavar="STORE", required=True, help="The folder or bucket URL to copy to.")
 @click.option(
     "--abandoned", is_flag=True, help="Also add to runs that another machine left unfinished there."
 )

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import click
 
 import ckptstore
+from ckptstore.cli.completion import complete_files
 from ckptstore.cli.options import json_option
 from ckptstore.cli.output import emit
 from ckptstore.tables import text_table
@@ -17,6 +18,7 @@ from ckptstore.tables import text_table
     "--store",
     "location",
     metavar="STORE",
+    shell_complete=complete_files,
     default="ckpt-demo",
     show_default=True,
     help="Where to record. Your own store is left alone unless you name it.",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_checkpoints
 from ckptstore.cli.output import emit
 from ckptstore.tables import cell
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @click.command("export")
-@click.argument("reference", metavar="CHECKPOINT", shell_complete=shared.complete_checkpoints)
+@click.argument("reference", metavar="CHECKPOINT", shell_complete=complete_checkpoints)
 @shared.output_option
 @shared.ranking_options
 @shared.store_option

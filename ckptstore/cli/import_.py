@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_runs
 from ckptstore.cli.output import emit
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 @click.option(
     "--run",
     metavar="NAME",
-    shell_complete=shared.complete_runs,
+    shell_complete=complete_runs,
     help="The run to add them to.  [default: their folder's name]",
 )
 @click.option(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_runs
 from ckptstore.cli.curve import curve
 from ckptstore.cli.output import emit
 from ckptstore.errors import CkptError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @click.command("ls")
-@click.argument("run", required=False, shell_complete=shared.complete_runs)
+@click.argument("run", required=False, shell_complete=complete_runs)
 @click.option("--best", metavar="K", type=click.IntRange(min=1), help="Only the K best.")
 @click.option("--last", metavar="K", type=click.IntRange(min=1), help="Only the last K.")
 @shared.ranking_options

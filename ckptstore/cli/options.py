@@ -2,39 +2,19 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 import ckptstore
-from ckptstore.errors import CkptError
+from ckptstore.cli.completion import complete_files, complete_runs
 from ckptstore.notices import notice
 
 if TYPE_CHECKING:
     from ckptstore.store import Store
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def complete_runs(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
-    with suppress(CkptError):
-        runs = ckptstore.open(ctx.params.get("store")).runs()
-        return [run.name for run in runs if run.name.startswith(start)]
-    return []
-
-
-def complete_checkpoints(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
-    runs = complete_runs(ctx, param, start.partition(":")[0])
-    references = (f"{run}:{where}" for run in runs for where in ("best", "last"))
-    return [reference for reference in references if reference.startswith(start)]
-
-
-def complete_strategies(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
-    from ckptstore import registry
-
-    return [name for name in registry.names() if name.startswith(start)]
 
 
 def say_which(names: list[str]) -> None:
@@ -66,6 +46,7 @@ def _all(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
 store_option = click.option(
     "--store",
     metavar="STORE",
+    shell_complete=complete_files,
     callback=_open_store,
     help="A folder or a bucket URL.  [default: $CKPT_STORE, or ./ckpt-store]",
 )
@@ -90,6 +71,7 @@ model_options = _all(
     click.option(
         "--model",
         metavar="FILE.py:FACTORY",
+        shell_complete=complete_files,
         help="Builds the model, if the store cannot: for custom layers and torch modules.",
     ),
     click.option(
@@ -104,12 +86,16 @@ model_options = _all(
     ),
     click.option("--batch-size", type=click.IntRange(min=1), help="Samples to run at a time."),
     click.option(
-        "--recalibrate", metavar="DATA", help="Recompute BatchNorm statistics on these inputs."
+        "--recalibrate",
+        metavar="DATA",
+        shell_complete=complete_files,
+        help="Recompute BatchNorm statistics on these inputs.",
     ),
 )
 data_option = click.option(
     "--data",
     metavar="VAL",
+    shell_complete=complete_files,
     help="Validation data: an .npz or FILE.py:FUNCTION.  [default: what --save-validation kept]",
 )
 output_option = click.option(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_files
 from ckptstore.cli.output import emit
 from ckptstore.cli.strategy_command import StrategyCommand
 from ckptstore.errors import CkptError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     "--input",
     "inputs",
     metavar="X",
+    shell_complete=complete_files,
     required=True,
     help="What to predict for: an .npy, an .npz or FILE.py:FUNCTION.",
 )

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ckptstore.cli.completion import complete_files
 from ckptstore.cli.options import store_option
 
 if TYPE_CHECKING:
@@ -23,7 +24,14 @@ if TYPE_CHECKING:
     "--save-validation", is_flag=True, help="Store the validation data too, for `ckpt compare`."
 )
 @store_option
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument(
+    "words",
+    metavar="-- COMMAND...",
+    shell_complete=complete_files,
+    nargs=-1,
+    required=True,
+    type=click.UNPROCESSED,
+)
 def command(
     store: "Store",
     run: str | None,

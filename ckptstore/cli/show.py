@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_checkpoints
 from ckptstore.cli.output import emit
 from ckptstore.tables import byte_size, cell, text_table
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @click.command("show")
-@click.argument("reference", metavar="CHECKPOINT", shell_complete=shared.complete_checkpoints)
+@click.argument("reference", metavar="CHECKPOINT", shell_complete=complete_checkpoints)
 @shared.ranking_options
 @shared.store_option
 @shared.json_option

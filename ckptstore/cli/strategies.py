@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_strategies
 from ckptstore.cli.output import emit
 from ckptstore.cli.strategy_command import click_options
 from ckptstore.notices import notice
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command("strategies")
-@click.argument("name", required=False, shell_complete=shared.complete_strategies)
+@click.argument("name", required=False, shell_complete=complete_strategies)
 @shared.store_option
 @shared.json_option
 def command(store: Store, name: str | None, as_json: bool) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from ckptstore.cli.options import complete_strategies
+from ckptstore.cli.completion import complete_strategies
 
 if TYPE_CHECKING:
     from ckptstore.registry import Option, Strategy
@@ -40,7 +40,13 @@ class StrategyCommand(click.Command):
         name = first_pass.params["strategy"]
         if isinstance(name, str) and (not ctx.resilient_parsing or name in registry.names()):
             ctx.meta[_EXTRA] = click_options(registry.strategy(name))
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.MissingParameter as error:
+            if error.param is self.params[0]:
+                names = ", ".join(registry.names())
+                error.message = f"Choose from {names}; `ckpt strategies` describes them."
+            raise
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         choice, *rest = super().get_params(ctx)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptstore.cli import options as shared
+from ckptstore.cli.completion import complete_runs
 from ckptstore.cli.output import emit
 from ckptstore.errors import CkptError, some
 from ckptstore.tables import cell
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     "runs",
     metavar="RUN",
     multiple=True,
-    shell_complete=shared.complete_runs,
+    shell_complete=complete_runs,
     help="A run's name or a glob; repeat it for more.  [default: the whole store]",
 )
 @click.option("--repair", is_flag=True, help="Set damaged checkpoints aside. Nothing is deleted.")

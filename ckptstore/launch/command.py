@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ckptstore.installing import own_command
 from ckptstore.launch import ledger, process
 from ckptstore.launch.child import SETTINGS
 from ckptstore.launch.session import Session
@@ -44,6 +45,7 @@ def record_command(
         added = {
             "PYTHONPATH": os.pathsep.join(path),
             "CKPT_STORE": location,
+            "CKPT_RECORD_INSTALL": own_command("PYTHON"),
             ledger.VARIABLE: folder,
             SETTINGS: json.dumps(settings),
         }

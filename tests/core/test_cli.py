@@ -121,6 +121,34 @@ def test_completion(ckpt, cnn, line, start, expected):
     assert [item.value for item in found] == expected
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("show cnn : b", "plain,best"),
+        ("show cnn :", "plain,best plain,last"),
+        ("show cnn:b", "plain,cnn:best"),  # where the user has taken `:` out of COMP_WORDBREAKS
+        ("ensemble --strategy = ema --de", "plain,--decay"),
+        ("compare --run = c", "plain,cnn"),
+        ("record -- python tr", "file,tr"),
+        ("compare --data v", "file,v"),
+        ("compare --test t", "file,t"),
+        ("compare --model m", "file,m"),
+        ("predict --input x", "file,x"),
+        ("ls --store s", "file,s"),
+        ("copy cnn --to s", "file,s"),
+    ],
+)
+def test_completion_of_words_as_bash_cuts_them(ckpt, cnn, monkeypatch, words, expected):
+    monkeypatch.setenv("COMP_WORDS", f"ckpt {words}")
+    monkeypatch.setenv("COMP_CWORD", str(len(words.split())))
+    monkeypatch.setenv("_CKPT_COMPLETE", "bash_complete")
+    assert ckpt().stdout.split() == expected.split()
+
+
+def test_a_missing_strategy_lists_them(ckpt):
+    assert "Choose from auto, best, boost, ce, cs" in ckpt("ensemble", code=2).stderr
+
+
 @pytest.mark.parametrize("args", ["--help", "ls", "ensemble -s cs -o x.safetensors"])
 def test_light_commands_import_nothing_heavy(ckpt, cnn, args):
     command = [sys.executable, "-X", "importtime", "-m", "ckptstore", *args.split()]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ckptstore
+from ckptstore.installing import own_command
 
 CKPT = [sys.executable, "-c", "from ckptstore.cli import main; main()"]
 ALIAS = "\nimport sys\nsys.modules['ckptstore.keras'] = sys.modules[__name__]\n"
@@ -182,6 +183,7 @@ def test_an_interpreter_without_ckptstore_is_named(ckpt, script, tmp_path, capfd
     python = str(tmp_path / "bare/bin/python")
     result = ckpt("record", "--", python, script("import keras\nprint('trained')")[1], code=1)
     assert f"{python} cannot import ckptstore" in result.stderr
+    assert f"Run `{own_command(python)}`." in result.stderr
     assert capfd.readouterr().out == "trained\n"
 
 

@@ -28,9 +28,12 @@ def _imported(framework: str) -> None:
     try:
         importlib.import_module("ckptstore.launch.child").attach(framework)
     except ImportError as error:
+        import shlex
+
+        remedy = os.environ["CKPT_RECORD_INSTALL"].replace("PYTHON", shlex.quote(sys.executable), 1)
         _complain(
             f"{sys.executable} cannot import ckptstore ({error}), so its training is not recorded. "
-            f"Run `{sys.executable} -m pip install .` in ckptstore's source folder."
+            f"Run `{remedy}`."
         )
     except Exception as error:  # the script's own import must succeed
         _complain(f"training with {framework} is not recorded: {error}")
