@@ -92,7 +92,8 @@ class _Contest:
         checks = {pick: sanity.reproduction(pick, self.scorer) for pick in picks}
         self.runs = self._narrowed(runs, sanity.owners(runs, list(checks.values()), self.scorer))
         picks = [pick for pick, run in zip(picks, runs, strict=True) if run in self.runs]
-        self.notes += [str(check) for pick in picks if (check := checks[pick]) and check.failed]
+        if History.joined(self.runs).one_pool:  # folds are judged on new data, so losses differ
+            self.notes += [str(check) for pick in picks if (check := checks[pick]) and check.failed]
         if any(test.open().data.digest == self.scorer.open().data.digest for test in self.tests):
             self.notes.append("the test data is the validation data, so it confirms nothing.")
         self.entries = [self._baseline(picks)]

@@ -11,7 +11,7 @@ from ckptstore.installing import own_command
 from ckptstore.launch import ledger, process
 from ckptstore.launch.child import SETTINGS
 from ckptstore.launch.session import Session
-from ckptstore.launch.summary import describe, nothing_recorded
+from ckptstore.launch.summary import describe, next_step, nothing_recorded
 from ckptstore.notices import notice
 from ckptstore.store import Store
 
@@ -55,7 +55,8 @@ def record_command(
     # A script may also record by hand, with `store.record`.
     runs = {known.exact_name: known for known in store.runs()}
     ours = {entry.exact_name for entry in entries} or runs.keys() - before
-    lines = [describe(known) for name, known in runs.items() if name in ours]
+    recorded = [known for name, known in runs.items() if name in ours]
+    lines = list(map(describe, recorded))
     for line in lines:
         notice(line)
     if code in (-signal.SIGTERM, 128 + signal.SIGTERM):  # a writer drains then, but cannot report
@@ -64,7 +65,7 @@ def record_command(
     for loss in losses:
         notice(loss)
     if lines and not losses:
-        notice(f"recorded in {location}. Next: `ckpt ls`, or `ckpt ensemble --strategy cs`.")
+        notice(f"recorded in {location}. {next_step(recorded[-1])}")
     elif not (lines or losses):
         notice("nothing was recorded." if entries or code else nothing_recorded(location))
     return code or int(bool(losses))

@@ -27,3 +27,8 @@ def describe(run: Run) -> str:
     count = f"{row['checkpoints']} checkpoint{'s' * (row['checkpoints'] != 1)}"
     best = f"; the best is epoch {row['best_epoch']}, {row['metric']} {cell(row['best'])}"
     return f"run {run.name!r} has {count}{best if row['metric'] else ''}."
+
+
+def next_step(run: Run) -> str:
+    strategy = "cs" if run.row()["metric"] else "swa"  # which needs nothing to rank by
+    return f"Next: `ckpt ls`, or `ckpt ensemble --strategy {strategy}`."

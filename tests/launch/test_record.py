@@ -171,6 +171,18 @@ def test_recording_by_hand_counts_as_recording(ckpt, script):
     assert "run 'own' has 1 checkpoint." in err and "nothing" not in err
 
 
+@pytest.mark.parametrize(("metric", "strategy"), [("val_loss", "cs"), ("loss", "swa")])
+def test_the_suggested_next_command_works(ckpt, script, metric, strategy):
+    command = script(f"""
+        import ckptstore
+        with ckptstore.open().record("own") as run:
+            run.add({{"w": [1.0]}}, metrics={{{metric!r}: 1.0}})
+    """)
+    suggested = ckpt("record", "--", *command).stderr.split("`")[-2].split()
+    assert suggested == ["ckpt", "ensemble", "--strategy", strategy]
+    assert "Wrote" in ckpt(*suggested[1:]).stdout
+
+
 def test_a_legacy_script_is_pointed_to_import(ckpt, script, capfd):
     script("class Model:\n    def fit(self): return 'trained'", name="tf_keras.py")
     ckpt("record", "--", *script("import tf_keras\nprint(tf_keras.Model().fit())"))
