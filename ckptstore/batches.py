@@ -54,6 +54,18 @@ def as_batch(item: Any) -> Batch:
     return from_flat(Batch(*map(_container, parts)).flat())
 
 
+def streamed_batch(item: Any) -> Batch:
+    """One item of a data set. A DataLoader collates (x, y) into a list."""
+    return as_batch(tuple(item) if isinstance(item, list) else item)
+
+
+def in_memory(source: Any) -> bool:
+    """Whether this is one batch, and not a data set of them."""
+    if isinstance(source, list):  # of tuples or dicts, it is a list of batches
+        return not (source and isinstance(source[0], tuple | Mapping))
+    return isinstance(source, tuple | Mapping) or hasattr(source, "shape")
+
+
 def is_flat(names: Iterable[Any]) -> bool:
     """Whether these are the names of a batch in an `.npz`."""
     matches = [_FLAT_NAME.fullmatch(str(name)) for name in names]
@@ -76,6 +88,11 @@ def from_flat(named: Mapping[str, Any]) -> Batch:
 def join(batches: Sequence[Batch]) -> Batch:
     """Batches end to end."""
     flats = [batch.flat() for batch in batches]
+    if odd := [flat for flat in flats if flat.keys() != flats[0].keys()]:
+        raise CkptError(
+            f"expected the same arrays in every batch, and found {some(flats[0]) or 'none'} in "
+            f"one but {some(odd[0]) or 'none'} in another."
+        )
     return _structured({name: concatenate(name, [f[name] for f in flats]) for name in flats[0]})
 
 

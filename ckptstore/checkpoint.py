@@ -1,5 +1,6 @@
 """Weights and metrics at one moment of a run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -77,6 +78,12 @@ class Checkpoint:
     def order(self) -> tuple[str, int, int, int]:
         """Sorts checkpoints into training order, older runs first."""
         return (self.run_id, self.epoch or 0, self.step or 0, self.sequence)
+
+    @property
+    def diverged(self) -> bool:
+        """Whether a loss that was recorded with it is NaN or infinite."""
+        losses = [v for name, v in self.metrics.items() if "loss" in name and isinstance(v, float)]
+        return not all(map(math.isfinite, losses))
 
     def row(self) -> dict[str, Any]:
         """The checkpoint as plain values."""

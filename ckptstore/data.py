@@ -1,27 +1,29 @@
 """The user's data, in whatever form it comes, as batches of NumPy arrays in a fixed order."""
 
-import importlib.util
+import operator
 import re
-import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from os import PathLike, fspath
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from ckptstore.batches import Batch, as_batch, from_flat, is_flat, join
+from ckptstore.batches import Batch, as_batch, from_flat, in_memory, is_flat, join, streamed_batch
 from ckptstore.errors import CkptError, StorageError, some
+from ckptstore.functions import load_function
 from ckptstore.models import Inputs
-from ckptstore.tensors import Arrays, Tensors, hash_text
+from ckptstore.samples import identity_of, sample_hashes
+from ckptstore.tensors import Arrays, Tensors
 
 _TEXT = ":text"  # marks strings, which are stored as their code points
 _VALUES_A_BATCH = 1 << 19
 _INFINITE = -1  # tf.data's cardinality
+# Past these, a data set that has outrun any length that it gave is taken to be endless.
+_MOST_BATCHES = 100_000
+_MOST_BYTES = 8 << 30
 
 
 class Data:
@@ -73,9 +75,8 @@ class Data:
 
     @cached_property
     def _by_content(self) -> tuple[np.ndarray, str]:
-        hashes = np.concatenate([_sample_hashes(batch) for batch in self._batches])
-        order = np.argsort(hashes, kind="stable")
-        return order, xxhash.xxh3_128_hexdigest(hashes[order].tobytes())
+        hashes = np.concatenate([sample_hashes(batch) for batch in self._batches])
+        return np.argsort(hashes, kind="stable"), identity_of(hashes)
 
 
 def open_data(source: Any) -> Data:
@@ -91,77 +92,15 @@ def open_data(source: Any) -> Data:
     if isinstance(source, Tensors):
         arrays = source.load()
         return Data([from_flat(dict(map(_decoded, arrays, arrays.values())))])
-    if _in_memory(source):
+    if in_memory(source):
         return Data([as_batch(source)])
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        return Data(_spooled(map(_stream_batch, _items(source))), streamed=True)
+        return Data(_spooled(_read(source)), streamed=True)
     if callable(source):
         return open_data(source())
     raise CkptError(
         f"expected arrays, a data set, a file or file.py:function, not {type(source).__name__}."
     )
-
-
-def identify(source: Any) -> str | None:
-    """A hash of which samples these are, if it can be had without iterating over a data set."""
-    dataset = getattr(source, "dataset", None)  # a torch DataLoader's
-    rows = getattr(dataset, "indices", None)  # a Subset, which is how folds are made
-    whole = dataset if rows is None else getattr(dataset, "dataset", None)
-    try:
-        if isinstance(tensors := getattr(whole, "tensors", None), tuple):
-            chosen = slice(None) if rows is None else np.asarray(rows)
-            return Data([as_batch(tensors[0]).rows(chosen)]).identity
-        if rows is not None:
-            return hash_text(np.sort(rows).tolist())
-        return (
-            open_data(source).identity if isinstance(source, Data) or _in_memory(source) else None
-        )
-    except Exception:  # data that only its framework understands must not end the training
-        return None
-
-
-def load_function(function: str | Callable[..., Any]) -> Callable[..., Any]:
-    """The function that "file.py:name" names. Its file can import its neighbours."""
-    if callable(function):
-        return function
-    path, name = split_function(function)
-    module_name = f"_ckpt_{path.stem}_{hash_text(path, path.read_bytes())[:12]}"
-    if module_name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(module_name, path)
-        assert spec is not None
-        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        try:
-            # Not the loader's own exec: its bytecode cache misses an edit made within a second.
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            del sys.modules[module_name]
-            raise CkptError(f"importing {path} raised {error!r}. Fix that file.") from error
-    found = getattr(sys.modules[module_name], name, None)
-    if not callable(found):
-        public = [n for n, v in vars(sys.modules[module_name]).items() if callable(v)]
-        raise CkptError(f"{path} has no function {name!r}. It has: {some(public) or 'none'}.")
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return found(*args, **kwargs)
-        except CkptError:
-            raise
-        except Exception as error:
-            raise CkptError(f"{function} raised {error!r}. Fix that function.") from error
-
-    return call
-
-
-def split_function(text: str) -> tuple[Path, str]:
-    """The file and the name in "file.py:name"."""
-    file, _, name = text.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise CkptError(f"expected file.py:function, not {text!r}.")
-    if not Path(file).is_file():
-        raise CkptError(f"there is no file {file}.")
-    return Path(file).resolve(), name
 
 
 def _open_path(path: str) -> Data:
@@ -184,22 +123,26 @@ def _open_path(path: str) -> Data:
     return Data([from_flat(arrays)])
 
 
-def _in_memory(source: Any) -> bool:
-    if isinstance(source, list):  # of tuples or dicts, it is a list of batches
-        return not (source and isinstance(source[0], tuple | Mapping))
-    return isinstance(source, tuple | Mapping) or hasattr(source, "shape")
-
-
-def _items(dataset: Any) -> Iterable[Any]:
+def _read(dataset: Any) -> Iterator[Batch]:
     count = getattr(dataset, "num_batches", 0)  # a PyDataset's own iterator may never end
     if count is None or (hasattr(dataset, "cardinality") and dataset.cardinality() == _INFINITE):
         raise CkptError("this data set repeats for ever. Give one that ends.")
-    return map(dataset.__getitem__, range(count)) if count else dataset
-
-
-def _stream_batch(item: Any) -> Batch:
-    # A DataLoader collates (x, y) into a list.
-    return as_batch(tuple(item) if isinstance(item, list) else item)
+    try:
+        promised, nbytes = count or operator.length_hint(dataset), 0
+        items = map(dataset.__getitem__, range(count)) if count else dataset
+        for number, batch in enumerate(map(streamed_batch, items), 1):
+            nbytes += sum(array.nbytes for array in batch.flat().values())
+            if number > promised and (number > _MOST_BATCHES or nbytes > _MOST_BYTES):
+                raise CkptError(
+                    f"this data set has not ended within {_MOST_BATCHES:,} batches or "
+                    f"{_MOST_BYTES >> 30} GiB, so it may repeat for ever. Give one that ends, "
+                    "or one that has a length."
+                )
+            yield batch
+    except CkptError:
+        raise
+    except Exception as error:
+        raise CkptError(f"reading the data set raised {error!r}. Fix that data set.") from error
 
 
 def _spooled(batches: Iterable[Batch]) -> list[Batch]:
@@ -230,22 +173,6 @@ def _natural_size(batch: Batch) -> int:
         for array in Batch(batch.x).flat().values()
     )
     return min(max(_VALUES_A_BATCH // max(values, 1), 8), 256)
-
-
-def _sample_hashes(batch: Batch) -> np.ndarray:
-    arrays = sorted(Batch(batch.x).flat().items())
-    # The width of a string array depends on which samples share its batch.
-    kinds = [(name, a.shape[1:], a.dtype.kind == "U" or a.dtype.name) for name, a in arrays]
-    start = xxhash.xxh3_128(ascii(kinds).encode())
-    hashes = np.empty(batch.size, "S16")
-    for row in range(batch.size):
-        hasher = start.copy()
-        for _, array in arrays:
-            sample = array[row : row + 1]
-            text = array.dtype.kind == "U"
-            hasher.update(ascii(sample.tolist()).encode() if text else sample.tobytes())
-        hashes[row] = hasher.digest()
-    return hashes
 
 
 def _encoded(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:

@@ -4,11 +4,11 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ckptstore.callbacks.validation import Identity
 from ckptstore.errors import require
 from ckptstore.launch.patching import Method, Undo, wrap_method
 from ckptstore.launch.session import Session
 from ckptstore.metrics import Mode
+from ckptstore.samples import Identity
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 

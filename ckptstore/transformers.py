@@ -69,7 +69,7 @@ class Recorder(TorchRecorder, TrainerCallback):
         self._stage(state, validated=True)
         if self._fit.is_staged:  # not for eval_on_start, whose weights are yet to be trained
             self._fit.metrics |= logged_metrics(metrics)
-            self._fit.describe_validation(given.get("eval_dataloader"))
+            self._fit.describe_validation(given.get("eval_dataloader"), read_rows=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A resume from that folder continues the run only if the run has these weights."""

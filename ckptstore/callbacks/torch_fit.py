@@ -7,10 +7,11 @@ import torch
 
 from ckptstore.callbacks.holder import SessionHolder
 from ckptstore.callbacks.rates import Rates
-from ckptstore.callbacks.validation import identify, sampled_rows, save_validation
+from ckptstore.callbacks.validation import keeping_random_state, save_validation
 from ckptstore.errors import CkptError
 from ckptstore.launch.session import Session
 from ckptstore.models.torch.capturing import capture, refuse_sharding, whole_module
+from ckptstore.samples import identify, identify_rows, sampled_rows
 
 
 class TorchRecorder(SessionHolder):
@@ -152,12 +153,18 @@ class Fit:
         except Exception as error:  # as in `stage`
             self._session.lose(f"the final model of run {run.name!r}", error)
 
-    def describe_validation(self, loader: Any) -> None:
-        """Note which data the metrics are of, and keep it if asked. Only the first call counts."""
+    def describe_validation(self, loader: Any, *, read_rows: bool = False) -> None:
+        """Note which data the metrics are of, and keep it if asked. Only the first call counts.
+
+        `read_rows` is for a trainer that does not show its batches to callbacks.
+        """
         if self._described:
             return
         self._described = True
         self.recording.validated_on = identify(loader)
+        if read_rows and self.recording.validated_on is None:
+            with keeping_random_state():
+                self.recording.validated_on = identify_rows(getattr(loader, "dataset", None))
         if self._session.save_validation:
             save_validation(self.recording, lambda: _as_one_batch(loader))
 

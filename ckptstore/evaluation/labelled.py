@@ -8,7 +8,7 @@ from ckptstore.data import open_data
 from ckptstore.errors import CkptError
 from ckptstore.evaluation.predict import Outputs
 from ckptstore.evaluation.scores import Target, Targets, by_output
-from ckptstore.evaluation.tasks import Predicted, find_heads
+from ckptstore.evaluation.tasks import Head, Predicted, find_heads
 from ckptstore.runtime import Runtime
 
 
@@ -29,14 +29,19 @@ class Labelled:
                 "Give a tuple (x, y), or an .npz that holds x and y."
             )
         self.truth = truth.rows(self.data.order)
+        self._known: dict[str, tuple[Head, ...]] = {}
 
-    def interpret(self, outputs: Outputs, runtime: Runtime) -> Predicted:
+    def interpret(self, outputs: Outputs, runtime: Runtime, architecture: str) -> Predicted:
         """A model's own outputs as probabilities or values, refused if the labels do not fit."""
         names = list(outputs.arrays)
         if self.first is not None and len(self.first.heads) == len(names):
             names = [head.name for head in self.first.heads]  # Keras numbers a second model's
         labels = by_output("labels", self.truth.y, names)
-        heads = find_heads(outputs.blueprint, runtime, outputs.arrays, labels)
+        # An early checkpoint's logits may all lie between 0 and 1, and pass for probabilities.
+        known = self._known.get(architecture, ())
+        heads = find_heads(outputs.blueprint, runtime, outputs.arrays, labels, known)
+        if not known and all(np.isfinite(raw).all() for raw in outputs.arrays.values()):
+            self._known[architecture] = heads
         predicted = Predicted.of(heads, outputs.arrays)
         for array in predicted.arrays:
             array.flags.writeable = False  # strategies share them

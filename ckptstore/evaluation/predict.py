@@ -16,13 +16,14 @@ from ckptstore import models
 from ckptstore.batches import concatenate
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.data import Data, load_function, open_data
+from ckptstore.data import Data, open_data
 from ckptstore.engine.cluster import dumps, on_workers
 from ckptstore.engine.combined import Averaged
 from ckptstore.engine.running import RunningMean
 from ckptstore.errors import CkptError
-from ckptstore.evaluation.identity import function_key
+from ckptstore.evaluation.factory_key import function_key
 from ckptstore.evaluation.tasks import Head, Predicted, find_heads, unwrap
+from ckptstore.functions import load_function
 from ckptstore.notices import progress
 from ckptstore.runtime import Runtime
 from ckptstore.tensors import Arrays, Overlay, Tensors, hash_text
@@ -88,15 +89,21 @@ class Predictor:
             heads = find_heads(outputs.blueprint, self.runtime, outputs.arrays, known=known)
             yield Predicted.of(heads, outputs.arrays)
 
+    def recalibrated(self, weights: Tensors, blueprint: Blueprint) -> Tensors:
+        """These weights with exact BatchNorm statistics for the runtime's data."""
+        batches = open_data(self.runtime.recalibrate).inputs(self.runtime.batch_size)
+        runner = self._runner(blueprint)
+        runner.load(weights)
+        return Overlay(weights, Arrays(runner.recalibrate(batches), {}))
+
     def _run(self, job: Job, datasets: Sequence[Data]) -> list[Outputs]:
         runner = self._runner(job.source.blueprint)
         weights = job.source.weights
         if job.mean_of and isinstance(weights, Averaged):
             weights = self._mean.of(job.mean_of, weights)
-        runner.load(weights)
         if job.recalibrate:
-            batches = open_data(self.runtime.recalibrate).inputs(self.runtime.batch_size)
-            runner.load(Overlay(weights, Arrays(runner.recalibrate(batches), {})))
+            weights = self.recalibrated(weights, job.source.blueprint)
+        runner.load(weights)
         return [self._outputs(runner, data) for data in datasets]
 
     def _runner(self, blueprint: Blueprint) -> models.Runner:

@@ -190,7 +190,7 @@ def _values(head: Head, shape: tuple[int, ...], y: np.ndarray) -> np.ndarray:
 
 
 def _weights(scored: np.ndarray, given: np.ndarray | None) -> np.ndarray:
-    weights = scored.astype(np.float64)
+    weights = scored.astype(np.float64, order="C")  # or the reshape below would be a copy
     if given is not None:
         sizes = [[n for n in array.shape[1:] if n != 1] for array in (given, scored)]
         if given.dtype.kind not in "biuf" or sizes[0] != sizes[1][: len(sizes[0])]:

@@ -10,9 +10,10 @@ from typing import Any
 
 import keras
 
-from ckptstore.callbacks.validation import Identity, identify, keeping_random_state, save_validation
+from ckptstore.callbacks.validation import keeping_random_state, save_validation
 from ckptstore.errors import CkptError
 from ckptstore.recording import Recording
+from ckptstore.samples import Identity, identify
 
 _UNKNOWN = -2  # tf.data's cardinality
 

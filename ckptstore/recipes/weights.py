@@ -1,6 +1,5 @@
 """Recipes that combine weights into one model."""
 
-import math
 import operator
 import os
 from abc import abstractmethod
@@ -23,7 +22,7 @@ from ckptstore.formats.base import SavedModel
 from ckptstore.parallel import ordered_map
 from ckptstore.recipes.base import Recipe
 from ckptstore.runtime import Runtime
-from ckptstore.tensors import Arrays, Overlay, Tensors, hash_text
+from ckptstore.tensors import Tensors, hash_text
 
 
 class Blend(Recipe):
@@ -58,13 +57,9 @@ class Blend(Recipe):
             weights = OnExecutor(weights, self.using(Runtime()), self.runtime.executor)
         if self.runtime.recalibrate is None:
             return weights
-        from ckptstore.data import load_function, open_data
+        from ckptstore.evaluation.predict import Predictor
 
-        batches = open_data(self.runtime.recalibrate).inputs(self.runtime.batch_size)
-        factory = self.runtime.model and load_function(self.runtime.model)
-        runner = models.runner(self.blueprint, factory or None)
-        runner.load(weights)
-        return Overlay(weights, Arrays(runner.recalibrate(batches)))
+        return Predictor(self.runtime).recalibrated(weights, self.blueprint)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         return formats.write(path, self.as_saved(self.weights))
@@ -172,8 +167,7 @@ class Merge(Blend):
 def _member(member: Checkpoint | Blend) -> Member:
     if isinstance(member, Blend):
         return Member(repr(member), member._combined)
-    losses = [v for name, v in member.metrics.items() if "loss" in name and isinstance(v, float)]
-    return Member(str(member), member.weights, diverged=not all(map(math.isfinite, losses)))
+    return Member(str(member), member.weights, member.diverged)
 
 
 def _vocabularies(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -10,7 +10,7 @@ import numpy as np
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.data import open_data
-from ckptstore.evaluation.identity import function_key
+from ckptstore.evaluation.factory_key import function_key
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key
 from ckptstore.evaluation.tasks import Predicted
@@ -92,7 +92,9 @@ class PredictionCache:
     def _remember(self, model: Model, data: Labelled, outputs: Outputs) -> None:
         while self._memory and self._bytes_held() > _MEMORY_BYTES:
             del self._memory[next(iter(self._memory))]
-        self._memory[self.key(model), data] = data.interpret(outputs, self._runtime)
+        self._memory[self.key(model), data] = data.interpret(
+            outputs, self._runtime, self._architecture(model)
+        )
 
     def _bytes_held(self) -> int:
         return sum(array.nbytes for entry in self._memory.values() for array in entry.arrays)

@@ -33,12 +33,13 @@ class Scorer:
         self.open: Callable[[], Labelled] = cache(self._opened)
         self.consulted = False
         """Whether anything was asked of it, and so whether a choice may have been fitted to it."""
+        self._wholes: tuple[Scorer, ...] = ()
         self._rows: np.ndarray | slice = slice(None)
         self._evidence: dict[Model, list[np.ndarray]] = {}
 
     def part(self, rows: Any) -> "Scorer":
         part = copy.copy(self)
-        part._evidence, part.consulted = {}, False
+        part._evidence, part.consulted, part._wholes = {}, False, (*self._wholes, self)
         if not isinstance(rows, slice) or rows != slice(None):
             part._rows = np.arange(len(self.open().data))[self._rows][rows]
             vars(part).pop("targets", None)
@@ -59,7 +60,7 @@ class Scorer:
 
     @property
     def labels(self) -> Any:
-        self.consulted = True
+        self._consult()
         return self.open().truth.rows(self._rows).y
 
     @cached_property
@@ -72,7 +73,7 @@ class Scorer:
         self.cache.fill(models, [scorer.open() for scorer in (self, *others)])
 
     def predicted(self, member: Member) -> Predicted:
-        self.consulted = True
+        self._consult()
         if isinstance(member, Vote):
             member = member.fitted_by(None, self)
             self.prefetch([member])
@@ -121,6 +122,10 @@ class Scorer:
             return None
         ends = (run.last()[0].validation for run in reversed(self.history.by_run()))
         return next((saved for saved in ends if saved is not None), None)
+
+    def _consult(self) -> None:
+        for scorer in (self, *self._wholes):
+            scorer.consulted = True
 
     def _opened(self) -> Labelled:
         if self.available:

@@ -31,9 +31,12 @@ def rie(
 def snapshot(history: History, *, k: int = 5) -> Vote:
     """Vote with the best checkpoint of each of the last k cycles.
 
-    A cycle with no metric gives its last checkpoint. Snapshot ensembles: Huang et al., 2017.
+    A cycle with no metric gives its last checkpoint, unless its training diverged. Snapshot
+    ensembles: Huang et al., 2017.
     """
-    cycles = history.by_cycle()
+    cycles = [cycle for cycle in history.by_cycle() if cycle.can_rank or not cycle[-1].diverged]
+    if not cycles:
+        raise NotApplicableError("training diverged in every cycle, so there is none to vote.")
     if len(cycles) < k:
         notice(f"asked for {k} cycles and found {len(cycles)}; using those.")
     picks = [(cycle.best() if cycle.can_rank else cycle.last())[0] for cycle in cycles]

@@ -111,3 +111,14 @@ def test_an_executor_gives_the_same_rows(store, val, meter):
         remote = store.compare("a", data=val, executor=executor, k=[2, 3])
     assert 1 <= meter.built <= 2
     assert remote.rows() == store.compare("b", data=val, k=[2, 3]).rows()
+
+
+def test_small_logits_are_not_taken_for_probabilities(store, meter):
+    x, y = np.float32([[0.1], [0.2], [0.9]]), np.array([0, 1, 1])
+    with store.record("a") as run:
+        for epoch, w in enumerate([1, 5], 1):
+            run.add({"w": np.float32([[w]])}, epoch=epoch)
+    history = store.history("a")
+    holdout = Holdout(history, (x, y))
+    np.testing.assert_allclose(holdout.predict(history[1]), 1 / (1 + np.exp(-5 * x)), 1e-6)
+    np.testing.assert_allclose(holdout.predict(history[0]), 1 / (1 + np.exp(-x)), 1e-6)

@@ -10,7 +10,8 @@ from scipy import stats
 
 from ckptstore import Average, CkptError, History, Holdout, Strategy, Vote, registry
 from ckptstore.comparison.estimates import gains
-from ckptstore.data import identify, open_data
+from ckptstore.data import open_data
+from ckptstore.samples import identify
 from tests.evaluation.linear import TRUTH, add, labelled, loss, mean, probabilities, ranked, record
 
 TEST = labelled(400, seed=2)
@@ -211,3 +212,13 @@ def test_the_report_stands_alone_and_keeps_names_as_text(store, val, meter, tmp_
         assert "&lt;script&gt;" in text and not re.search("<script|http|src=|href=", text)
     frame = pandas.DataFrame(comparison.rows())
     assert len(frame) == len(comparison.results) and frame["val_log_loss"].idxmin() == 0
+
+
+def test_a_strategy_that_looks_at_part_of_the_holdout_is_cross_fitted(
+    store, weights, val, monkeypatch
+):
+    def peek(history, holdout: Holdout):
+        return Average([min(history, key=holdout.part(slice(50)).loss)])
+
+    monkeypatch.setattr(registry, "available", lambda: ([Strategy.of(peek, "peek")], {}))
+    assert by_label(store.compare(data=val))["peek"].cross_fitted

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from ckptstore import CkptError
-from ckptstore.data import identify, load_function, open_data
-from ckptstore.evaluation.identity import function_key
+from ckptstore.data import open_data
+from ckptstore.evaluation.factory_key import function_key
+from ckptstore.functions import load_function
+from ckptstore.samples import identify, identify_rows
 
 X = np.arange(24, dtype=np.float32).reshape(12, 2)
 Y = np.arange(12) % 3
@@ -131,3 +133,53 @@ def test_a_factorys_key_follows_what_it_closes_over():
 
     assert function_key(factory("relu")) == function_key(factory("relu"))
     assert function_key(factory("relu")) != function_key(factory("tanh"))
+
+
+def test_a_factorys_key_sees_the_middle_of_an_array():
+    def factory(table):
+        return lambda: table
+
+    tables = np.zeros(5000), np.zeros(5000), np.eye(1, 5000, 2500)[0]
+    first, same, other = (function_key(factory(table)) for table in tables)
+    assert first == same != other
+
+
+def test_a_factorys_key_follows_the_modules_that_its_file_imports(tmp_path):
+    files = {
+        "model.py": "import numpy, sizes\ndef f():\n    from nets.small import Net\n",
+        "sizes.py": "import model\nraise SystemExit\n",
+        "nets/small.py": "from . import blocks\n",
+        "nets/blocks/__init__.py": "from ..act import relu\n",
+        "nets/act.py": "",
+        "unused.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for name, text in files.items():
+        before = function_key(f"{tmp_path}/model.py:f")
+        (tmp_path / name).write_text(f"{text}edited = True\n")
+        assert (function_key(f"{tmp_path}/model.py:f") == before) == (name == "unused.py")
+
+
+@pytest.mark.parametrize("limit", ["_MOST_BATCHES", "_MOST_BYTES"])
+def test_an_endless_generator_is_refused_and_a_long_data_set_is_not(monkeypatch, limit):
+    monkeypatch.setattr(f"ckptstore.data.{limit}", 5)
+    with pytest.raises(CkptError, match="may repeat for ever"):
+        open_data((X, Y) for _ in itertools.count())
+    assert len(open_data([(X, Y)] * 6)) == 72
+
+
+def test_a_data_set_that_raises_or_changes_its_form_is_refused():
+    with pytest.raises(CkptError, match="reading the data set raised ZeroDivisionError"):
+        open_data((X, Y + 1 // n) for n in (1, 0))
+    with pytest.raises(CkptError, match="found y, sample_weight in one but y in another"):
+        open_data([(X, Y, Y), (X, Y)]).targets()
+
+
+def test_rows_of_dicts_have_the_identity_of_their_arrays():
+    rows = [{"ids": [n, n + 1], "label": n % 2} for n in range(6)]
+    arrays = {"ids": np.array([row["ids"] for row in rows]), "labels": np.zeros(6)}
+    assert identify_rows(rows) == identify_rows(rows[::-1]) == open_data(arrays).identity
+    assert identify_rows([*rows, {"ids": [1]}]) not in (None, identify_rows(rows))
+    assert identify_rows(iter(rows)) is None

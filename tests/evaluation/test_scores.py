@@ -14,7 +14,7 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs
 from ckptstore.evaluation.rules import Tally, fit_stack, fit_weights
-from ckptstore.evaluation.scores import sample_terms
+from ckptstore.evaluation.scores import Target, sample_terms
 from ckptstore.evaluation.tasks import Head, Predicted, find_heads
 from ckptstore.runtime import Runtime
 
@@ -27,7 +27,7 @@ def scored(outputs, y, /, weights=None, facts=None, framework="keras", **runtime
     outputs = outputs if isinstance(outputs, dict) else {"out": outputs}
     data = Labelled((next(iter(outputs.values())), y, weights))
     blueprint = Blueprint(framework, facts={"outputs": facts})
-    predicted = data.interpret(Outputs(outputs, blueprint), Runtime(**runtime))
+    predicted = data.interpret(Outputs(outputs, blueprint), Runtime(**runtime), "identity")
     terms = sample_terms(data.targets, predicted.arrays)
     scores = {name: values.mean() for name, values in terms.items()}
     return SimpleNamespace(scores=scores, targets=data.targets)
@@ -226,3 +226,10 @@ def test_a_vote_refuses_bad_settings(store, weights):
         Vote(members, rule="mean")
     with pytest.raises(CkptError, match="fitted first"):
         Vote(members, rule="stacked").predict(LOGITS)
+
+
+def test_sample_weights_count_whatever_the_labels_memory_order():
+    y = np.asfortranarray(np.zeros((2, 3, 2), int))
+    target = Target.checked(Head("y", "multiclass"), (2, 3, 2, 2), y, np.array([1.0, 0.0]))
+    p = np.broadcast_to(np.array([[0.5, 0.5], [0.1, 0.9]])[:, None, None], (2, 3, 2, 2))
+    assert target.terms(p)["log_loss"].mean() == pytest.approx(np.log(2))

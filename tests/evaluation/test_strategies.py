@@ -110,3 +110,11 @@ def test_a_weighted_vote_beats_the_equal_one_on_its_data(store, weights, val):
 def test_what_needs_data_asks_for_it(store, weights, options):
     with pytest.raises(CkptError, match="--data"):
         store.ensemble(**options)
+
+
+def test_snapshot_leaves_out_a_cycle_that_diverged(store):
+    with store.record("a") as run:
+        for epoch, w in noisy(3, 0).items():
+            run.new_cycle()
+            run.add({"w": w}, epoch=epoch, metrics={"val_loss": np.nan if epoch == 3 else 1.0})
+    assert [member.epoch for member in store.ensemble("snapshot", k=2).members] == [1, 2]

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import ckptstore
-from ckptstore.data import identify
+from ckptstore.samples import identify
 from tests.evaluation.linear import loss, noisy, probabilities
 
 FACTORY = "import torch\ndef build():\n    return torch.nn.Linear(16, 4, bias=False)\n"

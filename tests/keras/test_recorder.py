@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from ckptstore import data, models
+from ckptstore import models, samples
 from ckptstore.archive.writer import Writer
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.keras import Recorder
@@ -160,7 +160,7 @@ def test_folds_are_siblings_that_are_not_ranked_as_one_pool(store, form, steps):
         for rows in (slice(0, 16), slice(32, 48), slice(47, 31, -1)):
             validation = form((X[rows], Y[rows]))
             zoo.fit(zoo.stack(), epochs=1, validation_data=validation, validation_steps=steps)
-    assert store.checkpoint("fold:1").validated_on == data.identify((X[:16], Y[:16]))
+    assert store.checkpoint("fold:1").validated_on == samples.identify((X[:16], Y[:16]))
     assert [run.name for run in store.runs()] == ["fold", "fold-2", "fold-3"]
     assert len({run.family for run in store.runs()}) == 1
     assert not store.history("fold", "fold-2").one_pool

@@ -393,3 +393,9 @@ def test_distilgpt2_from_ckpt_record_to_from_pretrained(ckpt, store, tmp_path):
         5419,
         13,
     ]
+
+
+def test_folds_of_a_hugging_face_data_set_are_not_one_pool(store, tmp_path):
+    for name, rows in {"a": ROWS[:4], "b": ROWS[4:8], "c": ROWS[3::-1]}.items():
+        trainer(tmp_path, Recorder(store, run=name), data=rows, num_train_epochs=1).train()
+    assert store.history("a", "c").one_pool and not store.history("a", "b").one_pool

@@ -1,0 +1,99 @@
+"""The identity of validation data: a hash of its inputs in any order, which tells folds apart."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ckptstore.batches import Batch, as_batch, in_memory, streamed_batch
+from ckptstore.tensors import hash_text
+
+_MOST_ROWS_READ = 5000
+_LABELS = ("label", "labels", "label_ids")
+
+
+def sample_hashes(batch: Batch) -> np.ndarray:
+    arrays = sorted(Batch(batch.x).flat().items())
+    # The width of a string array depends on which samples share its batch.
+    kinds = [(name, a.shape[1:], a.dtype.kind == "U" or a.dtype.name) for name, a in arrays]
+    start = xxhash.xxh3_128(ascii(kinds).encode())
+    hashes = np.empty(batch.size, "S16")
+    for row in range(batch.size):
+        hasher = start.copy()
+        for _, array in arrays:
+            sample = array[row : row + 1]
+            text = array.dtype.kind == "U"
+            hasher.update(ascii(sample.tolist()).encode() if text else sample.tobytes())
+        hashes[row] = hasher.digest()
+    return hashes
+
+
+def identity_of(hashes: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(np.sort(hashes).tobytes())
+
+
+class Identity:
+    """The identity of batches that pass by one at a time. It keeps 16 bytes a sample."""
+
+    def __init__(self) -> None:
+        self._hashes: list[np.ndarray] = []
+        self.batches, self.failed = 0, False
+
+    def add(self, batch: Any) -> None:
+        self.batches += 1
+        if self.failed:
+            return
+        try:
+            self._hashes.append(sample_hashes(streamed_batch(batch)))
+        except Exception:  # data that only its framework understands must not end the training
+            self.failed = True
+
+    @property
+    def value(self) -> str | None:
+        if self.failed or not self._hashes:
+            return None
+        return identity_of(np.concatenate(self._hashes))
+
+
+def identify(source: Any) -> str | None:
+    """The identity of arrays or a torch `DataLoader`, if it can be had without iterating."""
+    with suppress(Exception):  # as in `Identity.add`
+        if in_memory(source):
+            return identity_of(sample_hashes(as_batch(source)))
+        dataset, rows = source.dataset, sampled_rows(source)
+        if rows is None and hasattr(dataset, "indices"):  # a Subset
+            dataset, rows = dataset.dataset, dataset.indices
+        if isinstance(tensors := getattr(dataset, "tensors", None), tuple):
+            chosen = slice(None) if rows is None else np.asarray(rows)
+            return identity_of(sample_hashes(as_batch(tensors[0]).rows(chosen)))
+        if rows is not None:
+            return hash_text(np.sort(rows).tolist())
+    return None
+
+
+def identify_rows(dataset: Any) -> str | None:
+    """The identity of a Hugging Face data set, a dict a sample. Of a long one, some are read.
+
+    The rows are taken before the collator, whose padding and masking vary from run to run.
+    """
+    identity = Identity()
+    with suppress(Exception):  # as in `Identity.add`
+        for number in range(0, len(dataset), -(-len(dataset) // _MOST_ROWS_READ)):
+            row: Mapping[str, Any] = dataset[number]
+            identity.add({k: np.asarray(v)[None] for k, v in row.items() if k not in _LABELS})
+            if identity.failed:
+                break
+        return identity.value
+    return None
+
+
+def sampled_rows(loader: Any) -> list[int] | None:
+    """The rows to which a `SubsetRandomSampler` limits a torch `DataLoader`."""
+    sampler: Any = getattr(loader, "sampler", None)
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # DDP wraps it
+    with suppress(AttributeError, TypeError, ValueError):  # any other kind of sampler
+        rows = sorted(map(int, sampler.indices))
+        return rows if len(rows) < len(loader.dataset) else None
+    return None
