@@ -1,5 +1,6 @@
 """The user's own functions, named as "file.py:name"."""
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -33,6 +34,7 @@ def load_function(function: str | Callable[..., Any]) -> Callable[..., Any]:
         public = [n for n, v in vars(sys.modules[module_name]).items() if callable(v)]
         raise CkptError(f"{path} has no function {name!r}. It has: {some(public) or 'none'}.")
 
+    @functools.wraps(found, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return found(*args, **kwargs)

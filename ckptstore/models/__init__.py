@@ -5,6 +5,7 @@ the functions of `Adapter`.
 """
 
 import importlib
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -77,7 +78,7 @@ def load_into(model: Any, weights: Tensors, blueprint: Blueprint) -> None:
 def runner(blueprint: Blueprint, factory: Callable[[], Any] | None = None) -> Runner:
     """Build a model to run: by `factory` if there is one, else from the blueprint."""
     if factory is not None:
-        model = factory()
+        model = factory(**_arguments(inspect.unwrap(factory), blueprint))
         return _adapter(_framework_of(model)).runner(blueprint, model)
     if blueprint.framework == "numpy":
         raise CkptError(f"this run holds arrays and no architecture. {USE_A_FACTORY}")
@@ -86,6 +87,15 @@ def runner(blueprint: Blueprint, factory: Callable[[], Any] | None = None) -> Ru
         return _adapter("keras").runner(blueprint, None)
     require("torch", "transformers" if blueprint.framework == "transformers" else "torch")
     return _adapter("torch").runner(blueprint, None)
+
+
+def _arguments(factory: Any, blueprint: Blueprint) -> dict[str, Any]:
+    """A `LightningModule`'s class is given what `load_from_checkpoint` would give it."""
+    if "hyperparameters" not in blueprint.facts or not hasattr(factory, "load_from_checkpoint"):
+        return {}
+    from ckptstore.models.torch.hyperparameters import arguments
+
+    return arguments(factory, blueprint)
 
 
 def _packages(value: Any) -> set[str]:

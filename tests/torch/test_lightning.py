@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 pl = pytest.importorskip("lightning.pytorch")
 
 from ckptstore import Average, CkptError, formats, models  # noqa: E402
+from ckptstore.functions import load_function  # noqa: E402
 from ckptstore.launch import ledger  # noqa: E402
 from ckptstore.lightning import Recorder  # noqa: E402
 from tests.torch.helpers import assert_same, loader, mean_of, places, samples  # noqa: E402
@@ -296,3 +297,42 @@ def test_ckpt_record_stores_each_checkpoint_of_two_processes_once(store, loopbac
     assert places(history) == [(1, 2), (2, 4), (3, 6)]
     assert len(history[0].validation["y"]) == 16
     assert_losses_reproduce(history)
+
+
+SCALED = """
+import lightning.pytorch as pl
+import torch
+
+class Scaled(pl.LightningModule):
+    def __init__(self, width, scale=1.0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(2, width)
+
+    def forward(self, x):
+        return self.layer(x) * self.hparams.scale
+
+class Configured(Scaled):
+    def __init__(self, config):
+        super(Scaled, self).__init__()
+        self.save_hyperparameters(config)
+        self.layer = torch.nn.Linear(2, config["width"])
+"""
+
+
+@pytest.mark.parametrize("name", ["Scaled", "Configured"])
+def test_a_class_is_built_with_the_recorded_hyperparameters(store, tmp_path, name):
+    (tmp_path / "scaled.py").write_text(SCALED)
+    factory = f"{tmp_path}/scaled.py:{name}"
+    build, x = load_function(factory), np.ones((1, 2), "float32")
+    for run, scale in (("number", 5.0), ("object", object())):
+        settings = {"width": 3, "scale": scale}
+        model = build(**settings) if name == "Scaled" else build(settings)
+        with store.record(run) as recording:
+            recording.add(model)
+        recipe = store.ensemble("swa", run, k=1, model=factory)
+        if run == "number":
+            assert np.array_equal(recipe.predict(x), model(torch.from_numpy(x)).detach())
+        else:
+            with pytest.raises(CkptError, match="objects that are not stored"):
+                recipe.predict(x)
