@@ -1,11 +1,14 @@
 import json
 import shlex
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from ckptstore.errors import CkptError, require
 from ckptstore.installing import own_command
+from tests.core.helpers import REPOSITORY
 
 METADATA = """Name: ckptstore
 Version: 1.2
@@ -52,3 +55,10 @@ def test_another_python_is_sent_to_the_same_source(installed, origin, source):
     if origin:
         (installed / "direct_url.json").write_text(json.dumps(origin))
     assert own_command("/my env/python") == f"'/my env/python' -m pip install {source}"
+
+
+def test_tensorflow_is_never_paired_with_a_numpy_that_breaks_its_import():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    extra = map(Requirement, project["optional-dependencies"]["tensorflow"])
+    [numpy] = [requirement for requirement in extra if requirement.name == "numpy"]
+    assert list(numpy.specifier.filter(["2.4.6", "2.6.0"])) == ["2.4.6"]
