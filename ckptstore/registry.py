@@ -6,13 +6,14 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ckptstore.errors import CkptError, NotApplicableError, some
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
+from ckptstore.recipes.vote import Vote
 from ckptstore.scoring.holdout import Holdout
 
 if TYPE_CHECKING:
@@ -109,6 +110,24 @@ class Strategy:
                 f"strategy {self.name!r}{self._source} returned {type(recipe).__name__}. "
                 "It must return an Average, a Merge or a Vote."
             )
+        return recipe
+
+    def apply(
+        self, history: History, holdout: Holdout, vote: str | None, options: Mapping[str, Any]
+    ) -> Recipe:
+        """The recipe ready for use: named, checked, and fitted if its rule needs that."""
+        recipe, runtime = self(history, holdout, **options), holdout.scorer.runtime
+        if recipe.strategy is not None and recipe.runtime.recalibrate is None:
+            runtime = replace(runtime, recalibrate=None)  # a comparison found it best as recorded
+        defaults = {name: option.default for name, option in self.options.items()}
+        recipe = recipe.using(runtime, self.name, {**defaults, **options})
+        if isinstance(recipe, Vote):
+            recipe = recipe.fitted(vote, holdout)
+            if holdout.scorer.consulted:
+                recipe = recipe.knowing(holdout.scorer)
+        elif vote is not None:
+            raise CkptError(f"{self.name!r} makes one model, so --vote does not apply. Try ce.")
+        recipe.check()
         return recipe
 
     def _check_options(self, given: Mapping[str, Any]) -> None:

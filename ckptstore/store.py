@@ -217,22 +217,13 @@ class Store:
     ) -> "Recipe":
         """Apply a strategy, with its own options such as `k=5`. The recipe it gives is lazy."""
         from ckptstore import registry
-        from ckptstore.recipes.vote import Vote
         from ckptstore.runtime import Runtime
         from ckptstore.scoring.holdout import Holdout
 
         chosen = registry.strategy(strategy)
         history = self._history(self._select(run, siblings=chosen.takes_runs), metric, mode)
         runtime = Runtime(model, task, outputs, batch_size, recalibrate, executor)
-        holdout = Holdout(history, data, runtime)
-        defaults = {name: option.default for name, option in chosen.options.items()}
-        recipe = chosen(history, holdout, **options).using(runtime, strategy, defaults | options)
-        if isinstance(recipe, Vote):
-            recipe = recipe.fitted(vote, holdout)
-        elif vote is not None:
-            raise CkptError(f"{strategy!r} makes one model, so --vote does not apply. Try ce.")
-        recipe.check()
-        return recipe
+        return chosen.apply(history, Holdout(history, data, runtime), vote, options)
 
     def compare(
         self,

@@ -223,7 +223,7 @@ class _Contest:
         if entry is self.entries[0]:
             runtime = replace(runtime, recalibrate=None)
         if isinstance(recipe, Vote):
-            recipe = recipe.knowing(self.scorer.predicted(self.entries[0].recipe.latest).heads)
+            recipe = recipe.knowing(self.scorer)
         scores = [{name: float(v.mean()) for name, v in terms.items()} for terms in entry.terms]
         return Row(
             strategy=entry.name,

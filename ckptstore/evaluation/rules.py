@@ -186,8 +186,9 @@ def _logistic(
     x = np.vstack([x, extra])
     y, weights = np.r_[y, : len(extra)], np.r_[weights, np.ones(len(extra))]
     centre = x.mean(0)  # the solver needs far fewer steps
+    x = (x - centre).astype(np.float32)  # as precise as the predictions, and twice as fast
     with _one_thread():
-        fit = LogisticRegression(solver="newton-cg").fit(x - centre, y, sample_weight=weights)
+        fit = LogisticRegression(solver="newton-cg").fit(x, y, sample_weight=weights)
     kernel, bias = fit.coef_.T, fit.intercept_ - fit.coef_ @ centre
     if classes == 2:  # scikit-learn gives only the second class a logit
         kernel, bias = np.pad(kernel, [(0, 0), (1, 0)]), np.pad(bias, (1, 0))

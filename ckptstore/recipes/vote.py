@@ -28,6 +28,7 @@ Model = Checkpoint | Blend
 
 class _Scorer(Protocol):
     def for_fitting(self, members: Sequence[Any]) -> tuple[Targets, list[Predicted]]: ...
+    def heads(self, models: Sequence[Model]) -> tuple[Head, ...]: ...
 
 
 class _Holdout(Protocol):
@@ -72,16 +73,16 @@ class Vote(Recipe):
         if not vote._unfitted:
             return vote
         targets, members = scorer.for_fitting(vote.members)
-        vote._unfitted, vote._heads = False, members[0].heads
+        vote._unfitted = False
         if vote.rule == "weighted":
             vote._shares = tuple(fit_weights(targets, [member.arrays for member in members]))
         else:
             vote._shares = (1.0,) * len(members)
             vote._stacks = tuple(
                 fit_stack(targets[i], [m.arrays[i] for m in members]) if i in targets else None
-                for i in range(len(vote._heads))
+                for i in range(len(members[0].heads))
             )
-        return vote
+        return vote.knowing(scorer)
 
     def predict(self, x: Any) -> np.ndarray | dict[str, np.ndarray]:
         """Probabilities, or values for regression: an array, or a dict for several outputs."""
@@ -122,10 +123,10 @@ class Vote(Recipe):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"vote": self.rule}
 
-    def knowing(self, heads: tuple[Head, ...]) -> Self:
+    def knowing(self, scorer: _Scorer) -> Self:
         """The same vote, told what labelled data has shown its outputs to be."""
         vote = copy.copy(self)
-        vote._heads = heads
+        vote._heads = scorer.heads(self.models)
         return vote
 
     @property

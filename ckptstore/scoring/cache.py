@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.data import open_data
 from ckptstore.evaluation.factory_key import function_key
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key
@@ -26,7 +24,7 @@ class PredictionCache:
     """An entry is a model's own outputs, keyed by its weights, its architecture and the inputs."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._runtime, self._predictor = runtime, Predictor(runtime)
         self._architectures: dict[Checkpoint, str] = {}
         self._memory: dict[tuple[str, Labelled], Predicted] = {}
 
@@ -58,14 +56,8 @@ class PredictionCache:
         return hash_text(model.fingerprint, self._architecture(model), recalibration)
 
     @cached_property
-    def _predictor(self) -> Predictor:
-        recalibrate = self._runtime.recalibrate
-        opened = None if recalibrate is None else open_data(recalibrate)
-        return Predictor(replace(self._runtime, recalibrate=opened))
-
-    @cached_property
     def _recalibration(self) -> Hashable:
-        runtime = self._predictor.runtime
+        runtime = self._runtime
         return runtime.recalibrate and (runtime.recalibrate.digest, runtime.batch_size)
 
     @cached_property

@@ -3,16 +3,18 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
+from ckptstore.data import open_data
 from ckptstore.errors import NotApplicableError
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.scores import Targets, sample_terms
-from ckptstore.evaluation.tasks import Predicted
+from ckptstore.evaluation.tasks import Head, Predicted
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.vote import Model, Vote, models_of
@@ -25,9 +27,11 @@ Terms = dict[str, np.ndarray]
 
 
 class Scorer:
-    """Opens nothing until it is used. Its parts, and its views of other data, share one cache."""
+    """Opens its data when it is used. Its parts, and its views of other data, share one cache."""
 
     def __init__(self, history: History, source: Any, runtime: Runtime) -> None:
+        if runtime.recalibrate is not None:  # read once, so that what is scored is what is saved
+            runtime = replace(runtime, recalibrate=open_data(runtime.recalibrate))
         self.history, self.source, self.runtime = history, source, runtime
         self.cache = PredictionCache(runtime)
         self.open: Callable[[], Labelled] = cache(self._opened)
@@ -108,6 +112,14 @@ class Scorer:
             if not all(np.isfinite(array).all() for array in arrays):
                 raise NotApplicableError(f"{member} predicts NaN or infinity. Leave it out.")
         return self.targets, predicted
+
+    def heads(self, models: Sequence[Model]) -> tuple[Head, ...]:
+        """What holds for all of them: one run may give logits, and another probabilities."""
+        each = [self.cache.get(model, self.open()).heads for model in models]
+        return tuple(
+            first if all(h.outputs == first.outputs for h in rest) else replace(first, outputs=None)
+            for first, *rest in zip(*each, strict=True)
+        )
 
     @cached_property
     def preferred(self) -> str:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ckptstore import CkptError, NotApplicableError
+from ckptstore import CkptError, NotApplicableError, strategy
+from ckptstore.blueprint import Blueprint
 from tests.evaluation.linear import add, labelled, loss, mean, noisy, probabilities, ranked, record
 
 X, _ = labelled(40, seed=9)
@@ -118,3 +119,36 @@ def test_snapshot_leaves_out_a_cycle_that_diverged(store):
             run.new_cycle()
             run.add({"w": w}, epoch=epoch, metrics={"val_loss": np.nan if epoch == 3 else 1.0})
     assert [member.epoch for member in store.ensemble("snapshot", k=2).members] == [1, 2]
+
+
+def test_a_vote_reads_each_runs_outputs_for_what_they_are(store, val, meter, monkeypatch):
+    """With a loss of the user's own, only the data tells logits from probabilities."""
+    w = noisy(2, 0)
+    for epoch, name in enumerate(("logits", "softmax"), 1):
+        with store.record(name) as run:
+            add(run, w[epoch], val, 1, Blueprint(facts={"last layer": name}))
+
+    def predict(self, x):
+        squashed = self.blueprint.facts["last layer"] == "softmax"
+        return {"y": probabilities(self.w, x) if squashed else x @ self.w}
+
+    monkeypatch.setattr("tests.evaluation.linear._Runner.predict", predict)
+    vote = store.ensemble("rie", "*", data=val, vote="weighted")
+    assert min(vote.coefficients) > 0.1
+    assert_votes(vote, w.values(), vote.coefficients)
+    vote = store.ensemble("greedy", "*", data=val)
+    assert_votes(vote, [member.weights["w"] for member in vote.members], vote.coefficients)
+
+
+def test_auto_does_not_recalibrate_a_checkpoint_that_won_as_it_is(store, val, meter, monkeypatch):
+    w = record(store, "a", val, epochs=1)
+
+    def harmful(self, batches):
+        return {"w": -self.w}
+
+    monkeypatch.setattr("tests.evaluation.linear._Runner.recalibrate", harmful, raising=False)
+    monkeypatch.setattr("ckptstore.registry.available", lambda: ([strategy("cs")], {}))
+    recipe = store.ensemble("auto", data=val, recalibrate=iter([val]))
+    np.testing.assert_array_equal(recipe.weights["w"], w[1])
+    recipe = store.ensemble("rie", data=val, each="cs", vote="weighted", recalibrate=iter([val]))
+    np.testing.assert_array_equal(recipe.members[0].weights["w"], -w[1])
