@@ -43,10 +43,10 @@ class StrategyCommand(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.MissingParameter as error:
-            if error.param is self.params[0]:
-                names = ", ".join(registry.names())
-                error.message = f"Choose from {names}; `ckpt strategies` describes them."
-            raise
+            if error.param is not self.params[0]:
+                raise
+            remedy = f"Choose from {', '.join(registry.names())}; `ckpt strategies` describes them."
+            raise click.MissingParameter(remedy, ctx, error.param) from None
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         choice, *rest = super().get_params(ctx)

@@ -16,7 +16,7 @@ def arguments(kind: type, blueprint: Blueprint) -> dict[str, Any]:
     packed = blueprint.facts["hyperparameters"]
     parameters = inspect.signature(kind).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    whole = blueprint.facts.get("hparams_name")
+    whole = blueprint.facts.get("hparams_name") or ""
     if whole in parameters and parameters[whole].kind is not inspect.Parameter.VAR_KEYWORD:
         nodes = {whole: packed}
     else:  # LightningCLI adds names of its own, which start with an underscore
