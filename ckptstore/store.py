@@ -172,13 +172,13 @@ class Store:
 
     def locate(self, model: Any, run: str | None = None) -> Checkpoint | None:
         """The newest checkpoint that has exactly this model's weights, if there is one."""
-        from ckptstore.models import capture
+        from ckptstore.models import weights_of
 
         if not self._archive.exists():
             return None
         runs = self._select(run) if run else catalog.all_runs(self._archive)
         history = self._history([named for named in runs if not named.run.damaged], None, None)
-        wanted = capture(model).weights.fingerprint()
+        wanted = weights_of(model).fingerprint()
         return max(history.where(lambda c: c.fingerprint == wanted), key=_time, default=None)
 
     def export(

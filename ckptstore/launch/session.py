@@ -10,6 +10,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
+from ckptstore.launch.glimpse import glimpse, glimpse_of_model
 from ckptstore.launch.ledger import Entry, Ledger
 from ckptstore.notices import notice
 from ckptstore.recording import Recording
@@ -32,6 +34,8 @@ class _Run:
     name: str
     exact_name: str | None
     """None until a recording has been opened."""
+    origin: str | None
+    """A glimpse of the weights that the run started from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,9 +112,9 @@ class Session:
     def recording_for(self, model: Any, *, resuming: bool, epoch: int | None = None) -> Recording:
         """The recording for a model that is about to train.
 
-        A model seen before gets a new cycle of its run. One that is `resuming` from the weights
-        of a checkpoint continues that checkpoint's run. Any other gets a new run. `epoch` is how
-        many epochs the framework counts as done.
+        A model seen before gets a new cycle of its run, unless it has been reset. One that is
+        `resuming` from the weights of a checkpoint continues that checkpoint's run. Any other gets
+        a new run. `epoch` is how many epochs the framework counts as done.
         """
         with _lock:
             for spell in list(_spells):
@@ -118,7 +122,10 @@ class Session:
                     spell.close()
             where = (id(model), self.store.location, self.run)
             gone = weakref.ref(model, lambda _: _runs.pop(where, None))
-            known = _runs.get(where)
+            known, origin = _runs.get(where), None if resuming else glimpse_of_model(model)
+            if known and origin and origin == known.origin and self._has_moved(known):
+                known = None
+            origin = known.origin if known else origin
             if known and known.exact_name:
                 start = self._going_on(model, known.exact_name, resuming, epoch)
             else:
@@ -126,13 +133,13 @@ class Session:
             recording = self._continue(start) if start else None
             if recording is None:
                 # If this fails, the next try takes the same name.
-                run = _runs[where] = known or _Run(gone, self._free_name(), None)
+                run = _runs[where] = known or _Run(gone, self._free_name(), None, origin)
                 start, recording = None, self._record(run.name)
             elif known:
                 recording.new_cycle()
             else:
                 notice(f"resuming from {start}.")
-            _runs[where] = _Run(gone, recording.name, recording.exact_name)
+            _runs[where] = _Run(gone, recording.name, recording.exact_name, origin)
             self._claim(recording.name)
             _spells.append(_Spell(self, weakref.ref(model), recording, start, _new_key()))
             _spells[-1].report()
@@ -181,6 +188,13 @@ class Session:
 
     def _rivals(self, spell: _Spell) -> bool:
         return (spell.session.store.location, spell.session.run) == (self.store.location, self.run)
+
+    def _has_moved(self, run: _Run) -> bool:
+        """Whether training changed the weights, so that finding them as they were is a reset."""
+        history = self._history(run.exact_name) if run.exact_name else ()
+        with suppress(CkptError):
+            return bool(history) and glimpse(history[-1].weights) != run.origin
+        return False
 
     def _going_on(
         self, model: Any, run: str, resuming: bool, epoch: int | None

@@ -70,6 +70,15 @@ def capture(model: Any) -> Capture:
     return _adapter(_framework_of(model)).capture(model)
 
 
+def weights_of(model: Any) -> Tensors:
+    """The weights alone. Keras's blueprint is kept once taken, so it must wait for a first step."""
+    if "keras" in _packages(model):
+        from ckptstore.models.keras.capturing import weights_of
+
+        return weights_of(model)
+    return capture(model).weights
+
+
 def load_into(model: Any, weights: Tensors, blueprint: Blueprint) -> None:
     """Give a live model these weights. If they do not fit, it is left as it was."""
     _adapter(_framework_of(model)).load_into(model, weights, blueprint)

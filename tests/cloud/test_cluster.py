@@ -201,7 +201,7 @@ def test_plain_executors_work_without_cloudpickle(store, monkeypatch):
             mean = store.ensemble("cs", k=3, executor=executor).weights["kernel"]
             assert bytes(mean) == bytes(mean_of([3, 2, 1]))
     merge = Merge(store.history(), lambda block: block[0]).using(Runtime(executor=executor))
-    with pytest.raises(CkptError, match=r"cloudpickle.*\[dask\]"):
+    with pytest.raises(CkptError, match=r"cloudpickle.*pip install .dask"):
         merge.weights.load()
 
 

@@ -41,12 +41,15 @@ ckpt("import", "mean.pt")
 ckpt("ls")
 ckpt("verify")
 
+def names(package, message):
+    return package in message.partition("pip install")[2]
+
 extras = {"keras": "tensorflow", "lightning": "lightning", "transformers": "transformers"}
 for module, extra in extras.items():
-    assert f"[{extra}]" in refusal(lambda: importlib.import_module(f"ckptstore.{module}"))
-assert "[transformers]" in refusal(lambda: store.export("transformers:last", "m.pt"))
+    assert names(extra, refusal(lambda: importlib.import_module(f"ckptstore.{module}")))
+assert names("transformers", refusal(lambda: store.export("transformers:last", "m.pt")))
 legacy = SavedModel(Arrays({"w": np.ones(1)}), Blueprint("keras", config, {"layout": "legacy_h5"}))
-assert "[tensorflow]" in refusal(lambda: formats.write("m.keras", legacy))
+assert names("tensorflow", refusal(lambda: formats.write("m.keras", legacy)))
 """
 
 

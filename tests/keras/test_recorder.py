@@ -167,6 +167,18 @@ def test_folds_are_siblings_that_are_not_ranked_as_one_pool(store, form, steps):
     assert store.history("fold-2", "fold-3").one_pool
 
 
+def test_a_model_that_is_reset_for_each_fold_makes_a_run_for_each(store):
+    model = zoo.stack()
+    initial = model.get_weights()
+    with store.autorecord("fold"):
+        for rows in (slice(0, 16), slice(32, 48)):
+            model.set_weights(initial)
+            for _ in range(2):
+                zoo.fit(model, epochs=1, validation_data=(X[rows], Y[rows]))
+    assert [(run.name, len(run.history)) for run in store.runs()] == [("fold", 2), ("fold-2", 2)]
+    assert not store.history("fold*").one_pool
+
+
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_identifying_validation_data_takes_nothing_from_keras(store):
     plain, recorded = Batches((X[32:], Y[32:])), Batches((X[32:], Y[32:]))

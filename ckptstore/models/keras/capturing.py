@@ -14,7 +14,7 @@ from ckptstore.errors import CkptError
 from ckptstore.models import Capture
 from ckptstore.models.keras.layout import Layout, own_variables, shadowed
 from ckptstore.models.keras.losses import loss_facts
-from ckptstore.tensors import Arrays
+from ckptstore.tensors import Arrays, Tensors
 
 _BACKEND = keras.backend.backend()
 
@@ -29,8 +29,15 @@ def capture(model: keras.Layer) -> Capture:
         )
     if layout.blueprint is None:
         layout.blueprint = _blueprint(model, layout, variables)
-    weights = Arrays({name: view(value) for name, value in variables.items()}, {})
-    return Capture(weights, layout.blueprint)
+    return Capture(_as_tensors(variables), layout.blueprint)
+
+
+def weights_of(model: keras.Layer) -> Tensors:
+    return _as_tensors(Layout.of(model).variables())
+
+
+def _as_tensors(variables: dict[str, Any]) -> Tensors:
+    return Arrays({name: view(value) for name, value in variables.items()}, {})
 
 
 def view(value: Any) -> np.ndarray:

@@ -1,0 +1,22 @@
+"""A cheap hash of weights, to notice that a script has put a model back to its start."""
+
+from contextlib import suppress
+from typing import Any
+
+from ckptstore import models
+from ckptstore.tensors import Slice, Tensors, hash_text
+
+_LENGTH = 64
+
+
+def glimpse(weights: Tensors) -> str:
+    """Hashes the first few values of every tensor."""
+    starts = (Slice(name, 0, min(spec.size, _LENGTH)) for name, spec in weights.specs.items())
+    return hash_text([weights.read([start]).tobytes() for start in starts])
+
+
+def glimpse_of_model(model: Any) -> str | None:
+    if getattr(model, "built", True):
+        with suppress(Exception):  # the first checkpoint meets the same fault, and reports it
+            return glimpse(models.weights_of(model))
+    return None
