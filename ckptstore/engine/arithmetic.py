@@ -4,7 +4,7 @@ import numpy as np
 
 from ckptstore.dtypes import is_bfloat16
 
-_TILE = 1 << 15  # elements at a time, where temporaries should stay in the cache
+_TILE = 1 << 17  # elements at a time, where temporaries should stay in the cache
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
