@@ -108,22 +108,18 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: with_numpy(paths),
         "torch": lambda: with_torch(paths),
     }
-    contenders = _without_slower_peer(contenders, trials=rounds - 2)
     if large and k == 5 and model.dtype is np.float32:
         shards = sorted(folder.glob("store/archive.zarr/packs/*/0000000[1-5]-*/c.*"))
-        limit = {"bare loop": lambda: bare_loop(shards)}
-        times = race(contenders | limit, rounds, warm_up=False)
+        times = race(contenders | {"bare loop": lambda: bare_loop(shards)}, rounds)
         yield against("The machine's limit for an average", case, times, None, "bare loop")
     else:
-        times = race(contenders, rounds, warm_up=False)
-    peer = contenders.keys() - {"ours"}
-    yield against("Average, files to memory", case, times, 3 if large else 1, *peer)
+        times = race(contenders, rounds)
+    yield against("Average, files to memory", case, times, 3 if large else 1, "NumPy", "torch")
     contenders = {
         "ours": lambda: recipe().save(folder / "ours.out.safetensors"),
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
         "torch": lambda: to_file(with_torch, safetensors.torch, "torch"),
     }
-    contenders = {name: contenders[name] for name in ("ours", *peer)}
     times = race(
         contenders, rounds, lambda name: (folder / f"{name}.out.safetensors").unlink(True), False
     )
@@ -138,13 +134,6 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     command = ["ensemble", "-s", "cs", "-k", str(k), "--store", folder / "store"]
     _, peak = measured([*CKPT, *command, "-o", folder / "ours.out.safetensors"])
     yield memory_row(case, peak)
-
-
-def _without_slower_peer(contenders: dict, trials: int) -> dict:
-    """Decided by a trial, which also warms the cache."""
-    trial = race(contenders, trials, warm_up=False)
-    peer = min(trial.keys() - {"ours"}, key=lambda name: min(trial[name]))
-    return {name: contenders[name] for name in ("ours", peer)}
 
 
 def _cold(model: Model, folder: Path, k: int) -> Row:
