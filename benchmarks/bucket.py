@@ -8,12 +8,14 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from obstore.store import S3Store
 from safetensors.numpy import load_file, save
 
 import ckptstore
@@ -81,6 +83,23 @@ def _measure(name: str, keys: list[str], folder: Path) -> Iterator[Row]:
         np.testing.assert_equal(load_file(ours), load_file(theirs))
         for peer in peers:
             yield against("`cs` from a bucket, 30 ms a request", f"{name}, {way}", times, 2, peer)
+    limit = {"ours": ways["Python call"]["ours"], "bare download": partial(_download, keys)}
+    yield against("The machine's limit for a bucket", name, race(limit, 3), None)
+
+
+def _download(keys: list[str]) -> None:
+    """Only fetch the bytes, in ranges, and drop them."""
+    bucket = S3Store(
+        servers.BUCKET,
+        endpoint=os.environ["AWS_ENDPOINT_URL"],
+        access_key_id=servers.ACCESS_KEY,
+        secret_access_key=servers.SECRET_KEY,
+        client_options={"allow_http": True},
+    )
+    size, step = bucket.head(keys[0])["size"], 4 << 20
+    ranges = [(key, start) for key in keys for start in range(0, size, step)]
+    with ThreadPoolExecutor(15) as pool:
+        list(pool.map(lambda at: len(bucket.get_range(at[0], start=at[1], length=step)), ranges))
 
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
