@@ -76,8 +76,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def read(self, block: Block) -> np.ndarray:
         """A block's values. They may be shared with the source, so do not write to them."""
-        out = np.empty(length(block), self.specs[block[0].name].dtype)
-        self.read_into(block, out)
+        self.read_into(block, out := self._empty(block))
         return out
 
     def blocks(self, names: Iterable[str] | None = None) -> Iterator[tuple[Block, np.ndarray]]:
@@ -120,7 +119,15 @@ class Tensors(Mapping[str, np.ndarray]):
         return 8 if self.remote else THREADS
 
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
-        return ordered_map(self.read, blocks, self._threads)
+        def filled(job: tuple[Block, np.ndarray]) -> np.ndarray:
+            self.read_into(*job)
+            return job[1]
+
+        # Allocated on this thread: freed memory is reused only by the thread that first took it.
+        return ordered_map(filled, ((block, self._empty(block)) for block in blocks), self._threads)
+
+    def _empty(self, block: Block) -> np.ndarray:
+        return np.empty(length(block), self.specs[block[0].name].dtype)
 
     def _read_all_into(self, jobs: Sequence[tuple[Block, np.ndarray]]) -> None:
         for_each(lambda job: self.read_into(*job), jobs, self._threads)
