@@ -286,10 +286,11 @@ def route(block: Block, out: np.ndarray, reader_of: Callable[[str], Reader]) -> 
     shares: dict[Reader, list[tuple[Slice, np.ndarray]]] = {}
     for piece, target in split(block, out):
         shares.setdefault(reader_of(piece.name), []).append((piece, target))
+    if len(shares) == 1:
+        [read_into] = shares
+        read_into(block, out)
+        return
     for read_into, share in shares.items():
-        if len(shares) == 1:
-            read_into(block, out)
-            return
         pieces = [piece for piece, _ in share]
         values = np.empty(length(pieces), out.dtype)
         read_into(pieces, values)

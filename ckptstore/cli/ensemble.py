@@ -21,11 +21,7 @@ if TYPE_CHECKING:
 @shared.run_option
 @shared.output_option
 @click.option("--dry-run", is_flag=True, help="Show the members and write nothing.")
-@shared.ranking_options
-@shared.data_option
-@shared.vote_option
-@shared.model_options
-@shared.cluster_option
+@shared.recipe_options
 @shared.store_option
 @shared.json_option
 def command(

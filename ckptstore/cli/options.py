@@ -117,3 +117,5 @@ vote_option = click.option(
     type=click.Choice(["soft", "weighted", "hard", "stacked"]),
     help="How a vote combines predictions.  [default: the strategy's own rule]",
 )
+# What `Store.ensemble` takes beside a strategy's own options.
+recipe_options = _all(ranking_options, data_option, vote_option, model_options, cluster_option)

@@ -34,11 +34,7 @@ if TYPE_CHECKING:
     help="An .npy, or an .npz for a model with several outputs.",
 )
 @shared.run_option
-@shared.ranking_options
-@shared.data_option
-@shared.vote_option
-@shared.model_options
-@shared.cluster_option
+@shared.recipe_options
 @shared.store_option
 @shared.json_option
 def command(

@@ -1,7 +1,7 @@
 """Refusing, by name, weights that it would be wrong to combine."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _SAMPLE_LENGTH = 8192
 _RELATED = 0.25
 
 
-def varying_tensors(members: Sequence[Member], blueprint: Callable[[], Blueprint]) -> set[str]:
+def varying_tensors(members: Sequence[Member], blueprint: Blueprint) -> set[str]:
     """The inexact tensors that are not the same in every member. No weights are read."""
     first = members[0]
     specs = first.weights.specs
@@ -29,7 +29,7 @@ def varying_tensors(members: Sequence[Member], blueprint: Callable[[], Blueprint
         if len(differing) < len(specs):
             differing.update(n for n, s in signatures(member.weights).items() if s != expected[n])
     if differing:
-        _check_quantized(first.weights, differing, blueprint())
+        _check_quantized(first.weights, differing, blueprint)
         _check_lora(differing)
     return {name for name in differing if is_inexact(specs[name].dtype)}
 

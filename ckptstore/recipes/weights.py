@@ -91,7 +91,7 @@ class Blend(Recipe):
         *members, _ = ordered_map(operator.call, openings, 16 if remote else 1)
         ends = [m if isinstance(m, Checkpoint) else m.latest for m in self.members]
         latest = max(range(len(ends)), key=lambda at: ends[at].order)
-        varying = varying_tensors(members, lambda: self.blueprint)
+        varying = varying_tensors(members, self.blueprint)
         one_of_each_run = {end.run_id: member for end, member in zip(ends, members, strict=True)}
         first, *others = one_of_each_run.values()
         for other in others:
