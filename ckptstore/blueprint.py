@@ -29,6 +29,7 @@ class Blueprint:
                snake_case name for it, such as sparse_categorical_crossentropy, or None
     penalised  true if the recorded loss is more than the outputs' plain losses (regularisers,
                label smoothing, a custom step), so that predictions alone cannot reproduce it
+    penalty    from a runner: what weight regularisers add to the loss of the loaded weights
     quantized  the names of tensors that cannot be averaged
     layout     legacy_h5 or tensorflow, for imported tensors that keep those formats' names
     labels     tensor name -> the framework's readable name for it

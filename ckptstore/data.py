@@ -5,7 +5,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike, fspath
 from typing import Any
 
@@ -20,6 +20,7 @@ from ckptstore.tensors import Arrays, Tensors
 
 _TEXT = ":text"  # marks strings, which are stored as their code points
 _VALUES_A_BATCH = 1 << 19
+_USUAL_TYPES = ("float32", "float64", "int32", "int64", "uint8")
 _INFINITE = -1  # tf.data's cardinality
 # Past these, a data set that has outrun any length that it gave is taken to be endless.
 _MOST_BATCHES = 100_000
@@ -72,6 +73,13 @@ class Data:
     def identity(self) -> str:
         """A hash of the inputs, whatever their order."""
         return self._by_content[1]
+
+    def identities(self) -> Iterator[str]:
+        """`identity`, then what it would be in each of the other usual number types."""
+        yield self.identity
+        for dtype in _USUAL_TYPES:
+            recast = (Batch(batch.x).map(partial(_recast, dtype)) for batch in self._batches)
+            yield identity_of(np.concatenate(list(map(sample_hashes, recast))))
 
     @cached_property
     def _by_content(self) -> tuple[np.ndarray, str]:
@@ -173,6 +181,11 @@ def _natural_size(batch: Batch) -> int:
         for array in Batch(batch.x).flat().values()
     )
     return min(max(_VALUES_A_BATCH // max(values, 1), 8), 256)
+
+
+def _recast(dtype: str, array: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, copy=False) if array.dtype.kind in "iuf" else array
 
 
 def _encoded(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:

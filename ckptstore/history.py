@@ -1,8 +1,10 @@
 """Queries over checkpoints. None of them reads a weight."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, overload
 
@@ -87,6 +89,12 @@ class History(Sequence[Checkpoint]):
                 f"no checkpoint of {self._subject} has a finite number for {self.metric!r}. "
                 "Choose another metric with --metric."
             )
+        if len(latest := self._on_latest_validation()) < len(self):
+            notice(
+                f"the validation data of {self._subject} changed between fits, so only the "
+                "checkpoints that were validated on the latest are ranked."
+            )
+            return latest.best(k)
         if not self.one_pool:
             raise NotApplicableError(
                 f"{self._subject} were validated on different data, so their scores cannot be "
@@ -126,12 +134,37 @@ class History(Sequence[Checkpoint]):
         """One history for each cycle of each run."""
         return self._group(lambda checkpoint: (checkpoint.run_id, checkpoint.cycle))
 
+    def by_validation(self) -> list["History"]:
+        """Each run, split where a later fit took other validation data. The latest comes last."""
+        return [part for run in self.by_run() for part in run._by_validation()]
+
     def rows(self) -> list[dict[str, Any]]:
         """One flat dict a checkpoint, for `pandas.DataFrame`."""
         rows = [checkpoint.row() for checkpoint in self]
         for row in rows:
             row.update({k: v for k, v in row.pop("metrics").items() if row.get(k) is None})
         return rows
+
+    def _by_validation(self) -> list["History"]:
+        # Data that is sampled or augmented at random hashes anew each time that it is opened.
+        # So a change counts only as a cycle starts, and not if every checkpoint brings one.
+        hashed = sorted((c for c in self if c.validated_on), key=lambda c: c.order)
+        if len({c.validated_on for c in hashed}) in (1, len(hashed)):
+            return [self]
+        changes = [
+            b for a, b in pairwise(hashed) if a.validated_on != b.validated_on and a.cycle < b.cycle
+        ]
+        cycles, data = [c.cycle for c in changes], [c.validated_on for c in (hashed[0], *changes)]
+        parts = self._group(lambda checkpoint: data[bisect(cycles, checkpoint.cycle)])
+        return sorted(parts, key=lambda part: max(c.order for c in part))
+
+    def _on_latest_validation(self) -> "History":
+        if len({c.validated_on for c in self if c.validated_on}) < 2:
+            return self
+        kept: list[Checkpoint] = []
+        for run in self.by_run():
+            kept += next((part for part in run._by_validation()[::-1] if part.can_rank), run)
+        return self._select(kept)
 
     def _scored(self) -> list[tuple[float, Checkpoint]]:
         metric = self.metric

@@ -27,7 +27,9 @@ class Rules:
         chosen: list[tuple[str, History | list[Checkpoint]]] = []
         with collected():  # fewer than k is no news here
             if self.best:
-                chosen.append(("best", history.best(self.best)))
+                # Scores on different validation data do not compare, so each keeps its own best.
+                stages = [part for part in history.by_validation() if part.can_rank]
+                chosen += [("best", part.best(self.best)) for part in stages or [history]]
             if self.last:
                 chosen.append(("last", history.last(self.last)))
             if self.every:

@@ -80,6 +80,7 @@ class _Contest:
     ) -> None:
         self.notes: list[str] = []
         self.skipped = skipped
+        runs = list(map(self._latest_stage, runs))
         scorer = holdout.scorer
         if scorer.source is None and not scorer.available and runs[-1][-1].validation is not None:
             runs = self._narrowed(runs, runs[-1:])
@@ -145,6 +146,15 @@ class _Contest:
             notes=tuple(self.notes),
             skipped={name: why for name, why in self.skipped.items() if name not in scored},
         )
+
+    def _latest_stage(self, run: History) -> History:
+        *earlier, latest = run.by_validation()
+        if earlier:
+            self.notes.append(
+                f"the validation data of {run[0].run} changed between fits, so the checkpoints "
+                f"that are compared are those validated on the latest, from {latest[0]}."
+            )
+        return latest
 
     def _narrowed(self, runs: list[History], kept: list[History]) -> list[History]:
         if len(kept) < len(runs):

@@ -53,20 +53,20 @@ def reproduction(checkpoint: Checkpoint, scorer: Scorer) -> Reproduction | None:
     targets = [(target, arrays[i]) for i, target in scorer.targets.items()]
     metric = next((name for name in DEFAULT_METRICS if name in checkpoint.metrics), "")
     losses = [target.head.loss for target, _ in targets]
-    plain = all(loss is None or loss in _SCORE_OF_LOSS for loss in losses) and not data.penalised
-    if plain and isinstance(recorded := checkpoint.metrics.get(metric), float):
-        found = sum(_as_recorded(*pair) for pair in targets)
-        # A framework that works from logits does not clip a hopeless prediction's loss.
-        if recorded > found and any(_clipped(*pair) for pair in targets):
-            return None
-        return Reproduction(checkpoint, metric, recorded, found, None not in losses)
-    recorded = checkpoint.metrics.get("val_accuracy")
-    if len(targets) == 1 and isinstance(recorded, float) and data.truth.sample_weight is None:
-        target, predictions = targets[0]
-        if predictions.ndim == 2 and target.head.task == "multiclass":
-            found = float(target.terms(predictions)["accuracy"].mean())
-            return Reproduction(checkpoint, "val_accuracy", recorded, found, True)
-    return None
+    recorded, penalty = checkpoint.metrics.get(metric), scorer.cache.penalty(checkpoint)
+    known = isinstance(recorded, float) and all(x is None or x in _SCORE_OF_LOSS for x in losses)
+    if not known or data.penalised:
+        weighted = data.truth.sample_weight is not None
+        by_accuracy = None if weighted else _by_accuracy(checkpoint, targets)
+        if by_accuracy or not (known and penalty):
+            return by_accuracy
+    assert recorded is not None
+    found = penalty + sum(_as_recorded(*pair) for pair in targets)
+    # A framework that works from logits does not clip a hopeless prediction's loss.
+    if recorded > found and any(_clipped(*pair) for pair in targets):
+        return None
+    sure = None not in losses and not data.penalised
+    return Reproduction(checkpoint, metric, recorded, found, sure)
 
 
 def owners(
@@ -76,14 +76,29 @@ def owners(
     hashes = [run[-1].validated_on for run in runs]
     if len(runs) == 1 or (all(hashes) and len(set(hashes)) == 1):
         return list(runs)
-    own = scorer.open().data.identity if any(hashes) else ""
-    if own in hashes:
-        return [run for run, found in zip(runs, hashes, strict=True) if found in (own, None)]
-    if any(check and check.within(_EXACT) for check in checks):
-        return [
-            run for run, check in zip(runs, checks, strict=True) if not (check and check.failed)
-        ]
-    return list(runs)
+    exact = [bool(check and check.within(_EXACT)) for check in checks]
+    identities = scorer.open().data.identities() if any(hashes) else ()
+    own = {next((found for found in identities if found in hashes), None)} - {None}
+    own = own or {found for found, same in zip(hashes, exact, strict=True) if found and same}
+    if not own and not any(exact):
+        return list(runs)
+    return [
+        run
+        for run, found, check in zip(runs, hashes, checks, strict=True)
+        if (found in own if found and own else not (check and check.failed))
+    ]
+
+
+def _by_accuracy(
+    checkpoint: Checkpoint, targets: Sequence[tuple[Target, np.ndarray]]
+) -> Reproduction | None:
+    recorded = checkpoint.metrics.get("val_accuracy")
+    (target, predictions), *others = targets
+    one_class_a_sample = predictions.ndim == 2 and target.head.task == "multiclass"
+    if others or not one_class_a_sample or not isinstance(recorded, float):
+        return None
+    found = float(target.terms(predictions)["accuracy"].mean())
+    return Reproduction(checkpoint, "val_accuracy", recorded, found, True)
 
 
 def _as_recorded(target: Target, predictions: np.ndarray) -> float:

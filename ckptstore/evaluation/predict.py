@@ -29,6 +29,7 @@ from ckptstore.runtime import Runtime
 from ckptstore.tensors import Arrays, Overlay, Tensors, hash_text
 
 _TASKS = 32  # each carries the data to a worker, so there should not be many more than workers
+_SCORING_FACTS = ("outputs", "penalised", "penalty")
 _worker = threading.local()
 
 
@@ -126,7 +127,7 @@ class Predictor:
                 )
             narrow = array.dtype.kind not in "biu" and array.itemsize < 4
             arrays[name] = array.astype(np.float32) if narrow else array
-        kept = {k: v for k, v in runner.blueprint.facts.items() if k in ("outputs", "penalised")}
+        kept = {k: v for k, v in runner.blueprint.facts.items() if k in _SCORING_FACTS}
         return Outputs(arrays, Blueprint(runner.blueprint.framework, facts=kept))
 
 

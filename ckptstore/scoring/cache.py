@@ -27,6 +27,7 @@ class PredictionCache:
         self._runtime, self._predictor = runtime, Predictor(runtime)
         self._architectures: dict[Checkpoint, str] = {}
         self._memory: dict[tuple[str, Labelled], Predicted] = {}
+        self._penalties: dict[str, float] = {}
 
     def get(self, model: Model, data: Labelled) -> Predicted:
         slot = (self.key(model), data)
@@ -49,6 +50,10 @@ class PredictionCache:
                     outputs = Outputs({n: a[data.data.order] for n, a in arrays.items()}, blueprint)
                     _host(model).contents.cache(self._entry(model, data), _packed(outputs))
                     self._remember(model, data, outputs)
+
+    def penalty(self, model: Model) -> float:
+        """What weight regularisers add to the loss of a model that has been predicted."""
+        return self._penalties[self.key(model)]
 
     def key(self, model: Model) -> str:
         """Equal for models that predict the same."""
@@ -84,6 +89,7 @@ class PredictionCache:
     def _remember(self, model: Model, data: Labelled, outputs: Outputs) -> None:
         while self._memory and self._bytes_held() > _MEMORY_BYTES:
             del self._memory[next(iter(self._memory))]
+        self._penalties[self.key(model)] = outputs.blueprint.facts.get("penalty", 0.0)
         self._memory[self.key(model), data] = data.interpret(
             outputs, self._runtime, self._architecture(model)
         )

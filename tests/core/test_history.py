@@ -153,3 +153,33 @@ def test_names_stay_text_in_a_notebook(store):
     page = with_metrics(store, {"<i>": 1}, name="<script>")._repr_html_()
     assert "<script>" not in page
     assert "&lt;i&gt;" in page
+
+
+def staged(store, *fits):
+    """Each fit is a cycle of (validation data, loss) pairs."""
+    with store.record("run") as run:
+        for fit in fits:
+            run.new_cycle()
+            for run.validated_on, loss in fit:
+                run.add(W, metrics={"val_loss": loss})
+    return store.history("run")
+
+
+@pytest.mark.parametrize(
+    ("fits", "best"),
+    [
+        ([[("a", 1), ("a", 2)], [("b", 4), ("b", 3)]], [4, 3]),
+        ([[("a", 1), ("a", 5)], [("b", 0), ("b", 0)], [("a", 2)]], [1, 5]),
+        ([[("a", 1), ("a", 2)], [("b", float("nan"))]], [1, 2]),
+        ([[("a", 1), ("a", 2), ("resumed", 4)], [("resumed", 3)]], [1, 2]),
+        ([[("one", 2)], [("random", 1)], [("sample", 3)]], [2, 1]),
+    ],
+)
+def test_only_scores_on_the_same_data_are_ranked_within_a_run(store, fits, best):
+    assert epochs(staged(store, *fits).best(2)) == best
+
+
+def test_pruning_keeps_the_best_on_each_validation_set(store):
+    staged(store, [("a", 1), ("a", 2)], [("b", 4), ("b", 3), ("b", 5)])
+    store.prune("best=1,lks=0", "run")
+    assert epochs(store.history("run")) == [1, 4]

@@ -1,4 +1,8 @@
-from tests.evaluation.linear import labelled, record
+import numpy as np
+import pytest
+
+from ckptstore.samples import identify
+from tests.evaluation.linear import add, labelled, noisy, record
 
 
 def test_new_data_for_folds_is_not_blamed_for_giving_other_losses(store, meter):
@@ -9,3 +13,46 @@ def test_new_data_for_folds_is_not_blamed_for_giving_other_losses(store, meter):
         "the runs were validated on different data, so checkpoints are chosen within each.",
     )
     assert "does not reproduce" in store.compare("f1", data=new, strategies=[]).notes[0]
+
+
+@pytest.mark.parametrize(("then", "now"), [("float32", "float64"), ("uint8", "float32")])
+def test_a_fold_is_known_in_another_number_type(store, meter, then, now):
+    folds = [(np.rint(abs(x)), y) for x, y in (labelled(60, 1), labelled(60, 2))]
+    for number, (x, y) in enumerate(folds):
+        with store.record(f"f{number}") as run:
+            run.validated_on = identify((x.astype(then), y))
+            add(run, noisy(1, number)[1], (x, y), 1, val_loss=9.0)
+    x, y = folds[0]
+    assert [run[0].run for run in store.compare("f*", data=(x.astype(now), y)).runs] == ["f0"]
+
+
+def test_a_fold_is_known_by_its_regularised_loss(store):
+    keras = pytest.importorskip("keras")
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(40, 3)), random.normal(size=(40, 1))
+    with store.autorecord("f"):
+        for held in (np.arange(40) < 20, np.arange(40) >= 20):
+            dense = keras.layers.Dense(1, kernel_regularizer=keras.regularizers.L2(0.5))
+            model = keras.Sequential([keras.Input((3,)), dense])
+            model.compile("sgd", "mse")
+            model.fit(x[~held], y[~held], validation_data=(x[held], y[held]), verbose=0)
+    rounded = x[:20].astype(np.float32), y[:20]  # no cast brings the recorded hash back
+    comparison = store.compare("f*", data=rounded, strategies=["rie"])
+    assert [run[0].run for run in comparison.runs] == ["f"]
+    assert not any("does not reproduce" in note for note in comparison.notes)
+    [note] = store.compare("f", data=(x[:20], y[:20] + 9), strategies=[]).notes
+    assert "does not reproduce" in note
+
+
+def test_folds_of_one_model_object_are_compared_on_the_latest(store, meter):
+    folds = [labelled(60, seed) for seed in (1, 2)]
+    with store.record("f") as run:
+        for number, fold in enumerate(folds):
+            run.new_cycle()
+            run.validated_on = identify(fold)
+            for epoch, w in noisy(3, number).items():
+                add(run, w, fold, 3 * number + epoch)
+    comparison = store.compare(data=folds[1], k=5)
+    used = {c.epoch for row in comparison.results for c, _ in row.recipe.checkpoints}
+    assert used == {4, 5, 6}
+    assert "changed between fits" in comparison.notes[0]

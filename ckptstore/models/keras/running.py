@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import isfinite
 from typing import Any
 
 import keras
@@ -16,6 +17,7 @@ from ckptstore.dtypes import is_inexact
 from ckptstore.errors import CkptError, some
 from ckptstore.models import USE_A_FACTORY, Inputs
 from ckptstore.models.keras import batchnorm, legacy
+from ckptstore.models.keras.capturing import view
 from ckptstore.models.keras.layout import Layout
 from ckptstore.models.keras.loading import MisfitError, load_into
 from ckptstore.models.keras.losses import loss_facts, output_names
@@ -49,6 +51,11 @@ class KerasRunner:
                 raise CkptError(f"{error} {USE_A_FACTORY}") from error
             else:
                 raise
+        else:
+            if regularised := [w for w in self.model.trainable_weights if w.regularizer]:
+                penalty = sum(float(view(w.regularizer(w))) for w in regularised)
+                facts = {**self.blueprint.facts, "penalty": penalty if isfinite(penalty) else 0}
+                self.blueprint = replace(self.blueprint, facts=facts)
 
     def predict(self, x: Inputs) -> dict[str, np.ndarray]:
         self._build_on(x)
