@@ -53,12 +53,12 @@ def trainer(folder, *callbacks, model=None, data=ROWS[:8], tokenizer=None, **opt
         "eval_strategy": "epoch",
         "save_strategy": "no",
         "logging_steps": 2,
+        "use_cpu": True,
     }
     arguments = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=4,
         learning_rate=0.02,
-        use_cpu=True,
         disable_tqdm=True,
         report_to="none",
         **usual | options,
