@@ -31,8 +31,3 @@ def storable(name: str, dtype: np.dtype) -> np.dtype:
             "leave it out or convert it."
         )
     return dtype if dtype.isnative else dtype.newbyteorder("=")
-
-
-@cache
-def is_bfloat16(dtype: np.dtype) -> bool:
-    return dtype.name == "bfloat16"

@@ -115,8 +115,13 @@ class Tensors(Mapping[str, np.ndarray]):
         return sum(spec.nbytes for spec in self.specs.values())
 
     @property
+    def cold(self) -> bool:
+        """Whether reads wait on a disk, so that further threads would keep the cores busy."""
+        return False
+
+    @property
     def _threads(self) -> int:
-        return 8 if self.remote else THREADS
+        return 8 if self.remote else THREADS * (2 if self.cold else 1)
 
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
         def filled(job: tuple[Block, np.ndarray]) -> np.ndarray:

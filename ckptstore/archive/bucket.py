@@ -5,7 +5,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +19,7 @@ from obstore.exceptions import (
 )
 
 from ckptstore.archive.clients import CREDENTIALS, Access, Address, Client
-from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
+from ckptstore.archive.storage import DOCUMENT, Bytes, Entry, scatter
 from ckptstore.errors import StorageError, require
 from ckptstore.tensors import hash_text
 
@@ -66,7 +66,12 @@ class Bucket:
     def get(self, key: str) -> bytes:
         return self._request("read", lambda client: bytes(client.get(key).bytes()))
 
-    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
+    def is_cold(self, key: str) -> bool:
+        return False
+
+    def read_into(
+        self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
+    ) -> int:
         wanted = sum(map(len, buffers))
 
         def fetch(client: Client) -> int:
@@ -76,7 +81,7 @@ class Bucket:
                 if _Failure.of(error).status == 416:  # the range starts past the end
                     return 0
                 raise
-            return _scatter(answer.stream(_PIECE), buffers)
+            return scatter(answer.stream(_PIECE), buffers)
 
         return self._request("read", fetch) if wanted else 0
 
@@ -260,19 +265,6 @@ class _Failure(NamedTuple):
         if "peer certificate" in text or "InvalidCertificate" in text:
             return cls(None, "has a certificate that is not trusted")
         return cls(None, "timed out" if "TimedOut" in text else "cannot be reached")
-
-
-def _scatter(pieces: Iterable[bytes], buffers: Sequence[memoryview]) -> int:
-    """Fill the buffers as the pieces arrive, so that a range is never in memory twice."""
-    targets, room, total = iter(buffers), memoryview(b""), 0
-    for arrived in pieces:
-        piece, total = memoryview(arrived), total + len(arrived)
-        while piece:
-            room = room or next(targets)
-            count = min(len(room), len(piece))
-            room[:count] = piece[:count]
-            room, piece = room[count:], piece[count:]
-    return total
 
 
 def _entry(meta: Any) -> Entry:

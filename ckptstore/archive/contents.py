@@ -124,6 +124,10 @@ class StoredPart(Tensors):
         self.specs, self.aliases = self._first.specs, self._first.aliases
         self.remote = self._first.remote
 
+    @property
+    def cold(self) -> bool:
+        return self._first.cold
+
     def read_into(self, block: Block, out: np.ndarray) -> None:
         names = (piece.name for piece in block)
         self._contents.use(self._name, lambda packed: packed.read_into(block, out), names)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptstore.archive import direct
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError
 from ckptstore.syncing import sync_file, sync_folder
@@ -30,6 +31,7 @@ class Folder:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.path.abspath(os.path.expanduser(location))
+        self._direct = direct.DirectReader()
 
     @property
     def index_path(self) -> Path:
@@ -39,12 +41,25 @@ class Folder:
         with self._explained("read"), open(self._path(key), "rb", buffering=0) as file:
             return file.readall()
 
-    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
-        with self._explained("read"), open(self._path(key), "rb", buffering=0) as file:
-            if hasattr(os, "preadv"):
-                return os.preadv(file.fileno(), buffers, offset)
-            file.seek(offset)  # Windows
-            return sum(file.readinto(buffer) or 0 for buffer in buffers)
+    def is_cold(self, key: str) -> bool:
+        return direct.is_cold(self._path(key))
+
+    def read_into(
+        self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
+    ) -> int:
+        path = self._path(key)
+        if cold and (got := self._direct.read_into(path, offset, buffers)) is not None:
+            return got
+        with self._explained("read"):
+            if not hasattr(os, "preadv"):  # Windows
+                with open(path, "rb", buffering=0) as file:
+                    file.seek(offset)
+                    return sum(file.readinto(buffer) or 0 for buffer in buffers)
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                return os.preadv(descriptor, buffers, offset)
+            finally:
+                os.close(descriptor)
 
     def exists(self, key: str) -> bool:
         return os.path.exists(self._path(key))

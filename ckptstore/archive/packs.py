@@ -133,6 +133,10 @@ class Packed(Tensors):
         self.specs, self._owners = _merge(tuple(pack.layout for pack in packs))
         self.remote = any(pack.shards.storage.remote for pack in packs)
 
+    @property
+    def cold(self) -> bool:
+        return any(pack.shards.cold for pack in self.packs)
+
     def owner(self, name: str) -> Pack:
         return self.packs[self._owners[name]]
 

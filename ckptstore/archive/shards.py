@@ -4,7 +4,6 @@ Going round zarr-python makes reads several times faster. Tests hold the bytes t
 and tensorstore.
 """
 
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptstore.archive import crcs
 from ckptstore.archive.storage import Bytes, Storage
 from ckptstore.errors import DamageError
 from ckptstore.parallel import THREADS, for_each, ordered_map
@@ -21,7 +21,7 @@ from ckptstore.parallel import THREADS, for_each, ordered_map
 # is larger because each one carries its own tables.
 _CHUNK_BYTES = {False: 128 << 10, True: 512 << 10}
 _SHARD_BYTES = 32 << 20
-_CRC = 4
+_CRC = crcs.SIZE
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
 _PCODEC = {"level": 8}
@@ -63,7 +63,7 @@ class Shards:
         batches = enumerate(iter(lambda: list(islice(chunks, per_shard)), []))
         written = list(ordered_map(shards._write_shard, batches, workers=2))
         sizes = [size for _, sizes in written for size in sizes] if compressed else []
-        return replace(shards, crcs=b"".join(crcs for crcs, _ in written), sizes=sizes)
+        return replace(shards, crcs=b"".join(trailers for trailers, _ in written), sizes=sizes)
 
     @classmethod
     def from_metadata(cls, storage: Storage, folder: str, document: dict[str, Any]) -> "Shards":
@@ -116,24 +116,19 @@ class Shards:
 
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out` with the array's bytes from `start` on, checking every chunk touched."""
-        size, stop = self.chunk_bytes, start + len(out)
-        first, end = start // size, -(-stop // size)
-        targets: list[memoryview] = []
-        edges: list[tuple[int, memoryview]] = []
-        for at in range(first * size, end * size, size):
-            if start <= at and at + size <= stop:
-                targets.append(out[at - start : at - start + size])
-            else:
-                targets.append(_scratch(size))
-                edges.append((at, targets[-1]))
-        chunk = first
-        while chunk < end:
-            following = min(end, (chunk // self.per_shard + 1) * self.per_shard)
-            self._read_chunks(chunk, targets[chunk - first : following - first])
-            chunk = following
-        for at, edge in edges:
-            low, high = max(start, at), min(stop, at + size)
-            out[low - start : high - start] = edge[low - at : high - at]
+        shard_bytes = self.chunk_bytes * self.per_shard
+        read = self._read_compressed if self.compressed else self._read_plain
+        while out:
+            count = min(len(out), shard_bytes - start % shard_bytes)
+            first, before = divmod(start, self.chunk_bytes)
+            start += count
+            read(range(first, -(-start // self.chunk_bytes)), before, out[:count])
+            out = out[count:]
+
+    @cached_property
+    def cold(self) -> bool:
+        """Whether reads will wait on a disk."""
+        return self.storage.is_cold(self._key(0))
 
     def read_through(self) -> None:
         """Check every chunk."""
@@ -163,32 +158,49 @@ class Shards:
         number, chunks = job
         if self.compressed:
             chunks = list(ordered_map(self._encode, chunks))
-        crcs, sizes = _crcs(chunks), [len(chunk) for chunk in chunks]
-        buffers = _with_trailers(chunks, memoryview(crcs))
+        trailers, sizes = crcs.of_each(chunks), [len(chunk) for chunk in chunks]
+        buffers = _with_trailers(chunks, memoryview(trailers))
         self.storage.put(self._key(number * self.per_shard), [*buffers, self._index(sizes)])
-        return crcs, sizes
+        return trailers, sizes
 
-    def _read_chunks(self, first: int, targets: list[memoryview]) -> None:
-        end, skipped = first + len(targets), first % self.per_shard
-        if self.compressed:
-            stored = [_scratch(size) for size in self.sizes[first:end]]
-            offset = self._ends[first] - self._ends[first - skipped] + skipped * _CRC
-        else:
-            stored, offset = targets, skipped * (self.chunk_bytes + _CRC)
-        trailers = _scratch(_CRC * len(stored))
-        got = self._read_shard(first, offset, _with_trailers(stored, trailers))
-        if got < sum(map(len, stored)) + len(trailers):
-            raise DamageError(f"{self._key(first)} is cut short")
+    def _read_plain(self, chunks: range, before: int, out: memoryview) -> None:
+        """Fill `out`, which starts `before` bytes into these chunks of one shard."""
+        size = self.chunk_bytes
+        head, tail = _scratch(before), _scratch(len(chunks) * size - before - len(out))
+        trailers = _scratch(_CRC * len(chunks))
+        parts = [out[max(at, 0) : at + size] for at in range(-before, len(out), size)]
+        *buffers, last = _with_trailers(parts, trailers)
+        offset = chunks.start % self.per_shard * (size + _CRC)
+        self._read_whole(chunks, offset, [head, *buffers, tail, last])
+        self._check(chunks, trailers, crcs.match(bytes(trailers), size, head, out, tail))
+
+    def _read_compressed(self, chunks: range, before: int, out: memoryview) -> None:
+        first, skipped = chunks.start, chunks.start % self.per_shard
+        stored = [_scratch(self.sizes[chunk]) for chunk in chunks]
+        trailers = _scratch(_CRC * len(chunks))
+        offset = self._ends[first] - self._ends[first - skipped] + skipped * _CRC
+        self._read_whole(chunks, offset, _with_trailers(stored, trailers))
+        self._check(chunks, trailers, crcs.of_each(stored) == trailers)
+        size = len(chunks) * self.chunk_bytes
+        decoded = out if len(out) == size else _scratch(size)
+        rows = np.frombuffer(decoded, self.dtype).reshape(len(chunks), -1)
+        for encoded, row in zip(stored, rows, strict=True):
+            self._codec.decode(encoded, out=row)
+        if decoded is not out:
+            out[:] = decoded[before : before + len(out)]
+
+    def _read_whole(self, chunks: range, offset: int, buffers: list[memoryview]) -> None:
+        if self._read_shard(chunks.start, offset, buffers) < sum(map(len, buffers)):
+            raise DamageError(f"{self._key(chunks.start)} is cut short")
+
+    def _check(self, chunks: range, trailers: memoryview, matched: bool) -> None:
         # The metadata's CRCs chain back to the record; a shard's own would pass if swapped.
-        if not _crcs(stored) == trailers == self.crcs[first * _CRC : end * _CRC]:
-            raise DamageError(f"{self._key(first)} fails its checksum")
-        if self.compressed:
-            for encoded, target in zip(stored, targets, strict=True):
-                self._codec.decode(encoded, out=np.frombuffer(target, self.dtype))
+        if not matched or trailers != self.crcs[chunks.start * _CRC : chunks.stop * _CRC]:
+            raise DamageError(f"{self._key(chunks.start)} fails its checksum")
 
     def _read_shard(self, chunk: int, offset: int, buffers: list[memoryview]) -> int:
         try:
-            return self.storage.read_into(self._key(chunk), offset, buffers)
+            return self.storage.read_into(self._key(chunk), offset, buffers, self.cold)
         except FileNotFoundError:
             raise DamageError(f"{self._key(chunk)} is missing") from None
 
@@ -204,7 +216,7 @@ class Shards:
         index = np.full((self.per_shard, 2), 2**64 - 1, "<u8")
         stored = np.add(sizes, _CRC)
         index[: len(sizes)] = np.stack([np.cumsum(stored) - stored, stored], axis=1)
-        return index.tobytes() + _crcs([index.tobytes()])
+        return index.tobytes() + crcs.of_each([index.tobytes()])
 
     def _key(self, chunk: int) -> str:
         return f"{self.folder}/c.{chunk // self.per_shard}"
@@ -233,12 +245,6 @@ def _codec(single_bytes: bool) -> Any:
     from zarr.registry import get_numcodec
 
     return get_numcodec({"id": "zstd", **_ZSTD} if single_bytes else {"id": "pcodec", **_PCODEC})
-
-
-def _crcs(chunks: Sequence[Bytes]) -> bytes:
-    from crc32c import crc32c  # slow to import, and listing needs none
-
-    return struct.pack(f"<{len(chunks)}I", *map(crc32c, chunks))
 
 
 def _with_trailers(chunks: Sequence[Any], trailers: memoryview) -> list[Any]:

@@ -1,6 +1,6 @@
 """The few operations that the archive needs of a folder or a bucket."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -29,7 +29,12 @@ class Storage(Protocol):
 
     def get(self, key: str) -> bytes: ...
 
-    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
+    def is_cold(self, key: str) -> bool:
+        """A guess at whether reading this file would wait on a disk. It never raises."""
+
+    def read_into(
+        self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
+    ) -> int:
         """Fill the buffers in turn. Returns the bytes read, which are fewer if the file ends."""
 
     def exists(self, key: str) -> bool: ...
@@ -57,3 +62,16 @@ class Storage(Protocol):
 
     def delete(self, folder: str) -> None:
         """Remove a folder and all within it, if it is there. It needs no free space."""
+
+
+def scatter(pieces: Iterable[Bytes], buffers: Sequence[memoryview]) -> int:
+    """Fill the buffers as the pieces arrive, so that a range is never in memory twice."""
+    targets, room, total = iter(buffers), memoryview(b""), 0
+    for arrived in pieces:
+        piece, total = memoryview(arrived), total + len(arrived)
+        while piece:
+            room = room or next(targets)
+            count = min(len(room), len(piece))
+            room[:count] = piece[:count]
+            room, piece = room[count:], piece[count:]
+    return total

@@ -1,8 +1,10 @@
 """Sums in float64 of flat arrays of any floating type, and their one rounding back to it."""
 
+import math
+
 import numpy as np
 
-from ckptstore.dtypes import is_bfloat16
+from ckptstore.engine import halves
 
 _TILE = 1 << 17  # elements at a time, where temporaries should stay in the cache
 
@@ -12,66 +14,63 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64) if dtype.itemsize >= 8 else np.dtype(np.float64)
 
 
-def accumulate(total: np.ndarray, values: np.ndarray, share: float, *, first: bool) -> None:
-    """Add `share * values` to `total`, or start it with that."""
-    if is_bfloat16(values.dtype):  # the top half of a float32; shifting beats ml_dtypes's cast
-        bits = values.view(np.uint16).astype(np.uint32)
-        bits <<= 16
-        values = bits.view(np.float32)
-    if first:
-        np.copyto(total, values, casting="unsafe")
-        if share != 1:
-            total *= share
-    elif share == 1:
-        np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
-    else:
-        total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
+class Sum:
+    """One weighted sum after another, of up to `size` elements, in the same memory."""
 
+    def __init__(self, dtype: np.dtype, size: int) -> None:
+        self._memory = np.empty(size, wide_dtype(dtype))
+        self._total: np.ndarray | None = None
 
-def divide_into(out: np.ndarray, total: np.ndarray, divisor: float) -> None:
-    """Store `total / divisor`, rounded once. It may overwrite `total`."""
-    if out.dtype.isbuiltin == 1:
-        np.divide(total, divisor, out=out, casting="unsafe")
-    else:
-        total /= divisor
-        round_into(out, total)
+    def add(self, values: np.ndarray, share: float) -> None:
+        if values.itemsize == 2:
+            values = halves.widened(values)
+        if (total := self._total) is None:
+            self._total = total = self._memory[: values.size]
+            np.copyto(total, values, casting="unsafe")
+            if share != 1:
+                total *= share
+        elif share == 1:
+            np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
+        else:
+            total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
+
+    def divide_into(self, out: np.ndarray, divisor: float) -> None:
+        """Store the sum over `divisor`, rounded once, and start the next sum."""
+        total, self._total = self._total, None
+        assert total is not None
+        divisor *= halves.scale_of(out.dtype)
+        # Multiplying is quicker, and by a power of two it is the same.
+        divide, by = (
+            (np.multiply, 1 / divisor) if math.frexp(divisor)[0] == 0.5 else (np.divide, divisor)
+        )
+        if out.itemsize > 2:
+            divide(total, by, out=out, casting="unsafe")
+        else:
+            round_into(out, divide(total, by, out=total))
 
 
 def round_into(out: np.ndarray, wide: np.ndarray) -> None:
     """Store `wide` in `out`, rounded to nearest with ties to even."""
     with np.errstate(over="ignore", invalid="ignore"):
-        if out.dtype.isbuiltin == 1:
+        if out.itemsize > 2:
             np.copyto(out, wide, casting="unsafe")
             return
         wide = wide.astype(np.float64, copy=False)
         for at in range(0, out.size, _TILE):
             target, tile = out[at : at + _TILE], wide[at : at + _TILE]
-            if not (is_bfloat16(out.dtype) and _round_normal_bfloat16(target, tile)):
-                _round_through_float32(target, tile)
+            if out.itemsize == 1:
+                target[:] = _rounded(tile, out.dtype)
+            elif (undone := halves.round_normal(target, tile)).size:
+                target[undone] = _rounded(tile[undone], out.dtype)
 
 
 def all_finite(values: np.ndarray) -> bool:
-    if values.itemsize == 2:  # comparing bits is many times faster than these types' isfinite
-        infinity = np.array(np.inf, values.dtype).view(np.uint16)
-        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < infinity)
-    return bool(np.isfinite(values).all())
+    return halves.all_finite(values) if values.itemsize == 2 else bool(np.isfinite(values).all())
 
 
-def _round_normal_bfloat16(out: np.ndarray, wide: np.ndarray) -> bool:
-    """Veltkamp's split keeps 8 significant bits. False for subnormals, which have fewer."""
-    scaled = wide * (2.0**45 + 1)
-    scaled -= scaled - wide
-    bits = scaled.astype(np.float32).view(np.uint32)
-    magnitudes = bits << 1
-    magnitudes -= 1  # zero wraps round to the top
-    if magnitudes.min() < 1 << 24 or not np.isfinite(bits.view(np.float32)).all():
-        return False
-    bits >>= 16
-    np.copyto(out.view(np.uint16), bits, casting="unsafe")
-    return True
-
-
-def _round_through_float32(out: np.ndarray, wide: np.ndarray) -> None:
+def _rounded(wide: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype == np.float16:
+        return wide.astype(dtype)
     # ml_dtypes converts through float32, which rounds twice. That goes wrong only where the first
     # rounding lands on a tie of the second, so such values are moved one step back towards the
     # true value. Every tie of these types has its low 15 bits clear.
@@ -79,4 +78,4 @@ def _round_through_float32(out: np.ndarray, wide: np.ndarray) -> None:
     bits = single.view(np.uint32)
     at = np.flatnonzero(((bits & 0x7FFF) == 0) & (single != wide) & np.isfinite(single))
     bits[at] = np.where(np.abs(single[at]) > np.abs(wide[at]), bits[at] - 1, bits[at] + 1)
-    np.copyto(out, single, casting="unsafe")
+    return single.astype(dtype)

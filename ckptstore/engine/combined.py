@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
-from ckptstore.engine.arithmetic import accumulate, all_finite, divide_into, round_into, wide_dtype
+from ckptstore.engine.arithmetic import Sum, all_finite, round_into, wide_dtype
 from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.parallel import ordered_map
 from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, hash_text, route, split
@@ -53,6 +53,10 @@ class Combined(Tensors):
         """Like digests, for telling whether two views agree, but reading no weights."""
         own = hash_text(id(self))
         return signatures(self._latest.weights) | dict.fromkeys(self.varying, own)
+
+    @property
+    def cold(self) -> bool:
+        return any(member.weights.cold for member in self.members)
 
     @property
     def _threads(self) -> int:
@@ -112,13 +116,12 @@ class Averaged(Combined):
         # From a disk, a little at a time stays in the cache. From a bucket, requests cost more.
         limit = out.size if self.remote else _SUMMED_AT_ONCE
         divisor = math.fsum(self._shares)
-        sums = np.empty(min(limit, out.size), wide_dtype(out.dtype))
+        total = Sum(out.dtype, min(limit, out.size))
         with np.errstate(over="ignore", invalid="ignore"):
             for part, target in _cut(block, out, limit):
-                total = sums[: target.size]
-                for number, values in enumerate(self._each(part, target)):
-                    accumulate(total, values, self._shares[number], first=number == 0)
-                divide_into(target, total, divisor)
+                for values, share in zip(self._each(part, target), self._shares, strict=True):
+                    total.add(values, share)
+                total.divide_into(target, divisor)
                 if not all_finite(target):
                     raise self._refuse(part, "the coefficients make it overflow")
 

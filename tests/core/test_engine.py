@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckptstore
 from ckptstore import Average, CkptError, Merge, tensors
-from ckptstore.engine.arithmetic import round_into
+from ckptstore.engine.arithmetic import Sum, all_finite, round_into
 from tests.core.helpers import assert_same_bits, record, scalars
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -40,15 +40,44 @@ def test_rounding_happens_once(dtype):
     assert out.astype(np.float64).tolist() == [nearest(value, dtype) for value in wide]
 
 
-def test_the_quick_bfloat16_rounding_is_right_at_and_beside_every_tie():
-    below = np.arange(0x0081, 0x7F7F, dtype=np.uint16)
-    low, high = (bits.view(BFLOAT16).astype(np.float64) for bits in (below, below + 1))
+@pytest.mark.parametrize(("dtype", "infinity"), [(BFLOAT16, 0x7F80), (np.float16, 0x7C00)])
+def test_16_bit_rounding_is_right_at_and_beside_every_tie(dtype, infinity):
+    below = np.arange(infinity, dtype=np.uint16)
+    low, high = (bits.view(dtype).astype(np.float64) for bits in (below, below + 1))
+    high[-1] = 2 * low[-1] - low[-2]
     ties = (low + high) / 2
-    cases = [(np.nextafter(ties, 0), below), (ties, below + below % 2)]
-    for wide, expected in [*cases, (np.nextafter(ties, np.inf), below + 1)]:
+    cases = [(low, below), (np.nextafter(ties, 0), below), (ties, below + below % 2)]
+    cases += [(np.nextafter(ties, np.inf), below + 1), (np.array([1e300, np.inf]), infinity)]
+    for wide, expected in cases:
         for sign, sign_bit in ((1, 0), (-1, 0x8000)):
-            round_into(out := np.empty(wide.size, BFLOAT16), sign * wide)
+            round_into(out := np.empty(wide.size, dtype), sign * wide)
             np.testing.assert_array_equal(out.view(np.uint16), expected | sign_bit)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_every_16_bit_value_is_summed_as_itself(dtype):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    finite = np.isfinite(every.astype(np.float32))
+    total = Sum(every.dtype, every.size)
+    for values in (every[finite], every, every[finite][:7]):
+        for _ in range(3):
+            total.add(values, 1)
+        total.divide_into(out := np.empty_like(values), 3)
+        np.testing.assert_array_equal(out.astype(np.float32), values.astype(np.float32))
+    assert all_finite(every[finite])
+    assert not any(all_finite(value) for value in every[~finite, None])
+
+
+def test_float16_subnormals_survive_a_processor_that_flushes_them(store):
+    torch = pytest.importorskip("torch")
+    history = record(store, "r", scalars(2**-24, 3 * 2**-24, dtype="f2"))
+    torch.set_flush_denormal(True)
+    try:
+        mean = Average(history).weights["w"]
+    finally:
+        torch.set_flush_denormal(False)
+    assert mean == 2**-23
 
 
 @settings(max_examples=20)

@@ -1,0 +1,50 @@
+"""CRC32C of chunks, one by one or end to end."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ckptstore.archive.storage import Bytes
+
+SIZE = 4
+
+
+def of_each(chunks: Sequence[Bytes]) -> bytes:
+    """Each chunk's CRC, as zarr stores it."""
+    return struct.pack(f"<{len(chunks)}I", *map(_crc, chunks))
+
+
+def match(crcs: bytes, chunk_bytes: int, *spans: Bytes) -> bool:
+    """Whether the spans, end to end, are chunks with these CRCs.
+
+    A call for each chunk would have reading threads queue for the interpreter, so the CRC of the
+    whole is worked out from theirs.
+    """
+    expected, *others = struct.unpack(f"<{len(crcs) // SIZE}I", crcs)
+    if others:
+        a, b, c, d = _shifts(chunk_bytes)
+        for crc in others:
+            w, x, y, z = expected.to_bytes(SIZE, "little")
+            expected = a[w] ^ b[x] ^ c[y] ^ d[z] ^ crc
+    found = 0
+    for span in filter(len, spans):
+        found = _crc(span, found)
+    return found == expected
+
+
+@lru_cache(maxsize=64)
+def _shifts(length: int) -> list[list[int]]:
+    """What each byte of a CRC contributes once `length` more bytes follow. It is linear."""
+    zeros = bytes(length)
+    constant = _crc(zeros)
+    tables = [[0] for _ in range(SIZE)]
+    for bit in range(8 * SIZE):
+        image, table = _crc(zeros, 1 << bit) ^ constant, tables[bit // 8]
+        table += [entry ^ image for entry in table]
+    return tables
+
+
+def _crc(data: Bytes, before: int = 0) -> int:
+    from crc32c import crc32c  # slow to import, and listing needs none
+
+    return crc32c(data, before)

@@ -1,0 +1,72 @@
+"""Reading round the page cache, on Linux.
+
+Filling the cache takes more of the processor than averaging does, and pushes out what a training
+run keeps there. A fast disk can simply be read again.
+"""
+
+import mmap
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ckptstore.archive.storage import scatter
+
+_PAGE = 4096
+_HUGE_PAGE = 2 << 20
+_SMALLEST = 256 << 10
+# A disk that gives one reader less than this is worth caching, once that much has been timed.
+_FAST = 250e6
+_SAMPLE = 32 << 20
+
+_thread = threading.local()
+
+
+def is_cold(path: str) -> bool:
+    """Whether a large file seems to be out of the page cache."""
+    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
+        if (size := os.fstat(file.fileno()).st_size) < _SMALLEST:
+            return False
+        # Asking fetches the page, so the next question must be about another.
+        offset = _PAGE + int.from_bytes(os.urandom(4)) % (size - _PAGE)
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class DirectReader:
+    """For one disk. It gives way to the page cache if that disk proves slow."""
+
+    def __init__(self) -> None:
+        self._bytes, self._seconds = 0, 0.0
+
+    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int | None:
+        """The bytes read, or None if an ordinary read should be made instead."""
+        wanted, skipped = sum(map(len, buffers)), offset % _PAGE
+        if wanted < _SMALLEST or (self._bytes > _SAMPLE and self._bytes < self._seconds * _FAST):
+            return None
+        pages = _pages(skipped + wanted)
+        started = time.perf_counter()
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+            try:
+                got = os.preadv(descriptor, [pages], offset - skipped)
+            finally:
+                os.close(descriptor)
+        except OSError:  # not on this file system; or a fault, which the ordinary read explains
+            return None
+        self._bytes += got
+        self._seconds += time.perf_counter() - started
+        return scatter([pages[skipped : min(got, skipped + wanted)]], buffers)
+
+
+def _pages(size: int) -> memoryview:
+    """This thread's buffer. Into huge pages, a virtual disk can read five times as fast."""
+    if len(getattr(_thread, "memory", b"")) < size:
+        _thread.memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+        with suppress(OSError, AttributeError):
+            _thread.memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(_thread.memory)[: size + -size % _PAGE]
