@@ -21,8 +21,12 @@ def ordered_map(
     items: Iterable[Item],
     workers: int = THREADS,
     executor: Executor | None = None,
+    threads: int | None = None,
 ) -> Iterator[Result]:
-    """Yield `function(item)` in order, with at most `workers + 1` results outstanding."""
+    """Yield `function(item)` in order, with at most `workers + 1` results outstanding.
+
+    They are computed on `executor`, or else on `threads` threads: by default, `workers`.
+    """
     items = iter(items)
     first = list(islice(items, 2))
     inline = executor is None and (workers == 1 or len(first) < 2)
@@ -33,7 +37,7 @@ def ordered_map(
         return
     pending: deque[Future[Result]] = deque()
     with ExitStack() as stack:
-        pool = executor or stack.enter_context(ThreadPoolExecutor(workers, "ckptstore"))
+        pool = executor or stack.enter_context(ThreadPoolExecutor(threads or workers, "ckptstore"))
         stack.callback(lambda: [future.cancel() for future in pending])
         for item in items:
             try:

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -20,6 +20,8 @@ from ckptstore.notices import progress
 from ckptstore.parallel import THREADS, for_each, ordered_map
 
 BLOCK_BYTES = 4 << 20
+
+Key = TypeVar("Key")
 
 
 class Spec(NamedTuple):
@@ -286,21 +288,27 @@ def split(block: Block, values: np.ndarray) -> Iterator[tuple[Slice, np.ndarray]
         at = end
 
 
+def grouped(block: Block, key_of: Callable[[str], Key]) -> dict[Key, list[Slice]]:
+    """A block's slices by a key of their names, in the order that the keys first appear."""
+    groups: dict[Key, list[Slice]] = {}
+    for piece in block:
+        groups.setdefault(key_of(piece.name), []).append(piece)
+    return groups
+
+
 def route(block: Block, out: np.ndarray, reader_of: Callable[[str], Reader]) -> None:
-    """Fill `out` from several sources, asking each one once."""
-    shares: dict[Reader, list[tuple[Slice, np.ndarray]]] = {}
-    for piece, target in split(block, out):
-        shares.setdefault(reader_of(piece.name), []).append((piece, target))
-    if len(shares) == 1:
-        [read_into] = shares
+    """Fill `out` from several sources, asking each one once, in the order of `grouped`."""
+    groups = grouped(block, reader_of)
+    if len(groups) == 1:
+        [read_into] = groups
         read_into(block, out)
         return
-    for read_into, share in shares.items():
-        pieces = [piece for piece, _ in share]
-        values = np.empty(length(pieces), out.dtype)
-        read_into(pieces, values)
-        for (_, target), (_, source) in zip(share, split(pieces, values), strict=True):
-            target[:] = source
+    found: dict[Slice, np.ndarray] = {}
+    for read_into, pieces in groups.items():
+        read_into(pieces, values := np.empty(length(pieces), out.dtype))
+        found.update(split(pieces, values))
+    for piece, target in split(block, out):
+        target[:] = found[piece]
 
 
 def digesting(

@@ -36,7 +36,7 @@ FIRST_PAUSE = 0.05
 # An upload is silent until it ends, so a large one gets time enough for a slow line.
 _LARGE = 256 << 10
 _LONGEST_REQUEST = timedelta(minutes=15)
-_PIECE = 128 << 10
+_PIECE = 32 << 10
 _PROBE = ".staging/probe"
 _TRANSIENT = {None, 408, 429, 500, 502, 503, 504}
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 
 from ckptstore.archive.layout import name_folder
 from ckptstore.archive.root import SUFFIX_LENGTH, Archive, StoredRun
@@ -27,8 +28,7 @@ class Named:
 
 def all_runs(archive: Archive) -> list[Named]:
     """Every run that has a checkpoint, oldest first."""
-    archive.require()
-    runs = [run for run in archive.read() if run.listing.newest]
+    runs = [run for run in archive.requiring(archive.read) if run.listing.newest]
     newest = {run.listing.folder.rpartition("/")[0]: run.listing.id for run in runs}
     plain = set(newest.values())
     return [Named(run.name if run.listing.id in plain else run.exact_name, run) for run in runs]
@@ -52,7 +52,6 @@ def select(archive: Archive, patterns: Sequence[str], unlisted: bool = False) ->
 
     `unlisted` also finds, by its exact name, a run whose checkpoints are all set aside.
     """
-    archive.require()
     if not patterns:
         if runs := all_runs(archive):
             return [max(reversed(runs), key=lambda named: named.updated)]
@@ -62,7 +61,8 @@ def select(archive: Archive, patterns: Sequence[str], unlisted: bool = False) ->
         )
     chosen: dict[str, Named] = {}
     for pattern in patterns:
-        if named := by_name(archive, pattern) or (unlisted and _set_aside(archive, pattern)):
+        named = archive.requiring(partial(by_name, archive, pattern))
+        if named := named or (_set_aside(archive, pattern) if unlisted else None):
             matches = [named]
         else:
             runs = all_runs(archive)

@@ -1,11 +1,13 @@
 """The archive as a whole: opening it, and reading runs' folders."""
 
 import json
+import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from ckptstore.archive import index
 from ckptstore.archive.claims import Claim
@@ -16,6 +18,8 @@ from ckptstore.archive.records import Record, current
 from ckptstore.archive.storage import DOCUMENT, Entry, Storage
 from ckptstore.errors import CkptError, DamageError, require
 from ckptstore.parallel import ordered_map
+
+Result = TypeVar("Result")
 
 ROOT_DOCUMENT = seal(ROOT, {})
 REPAIR = "Run `ckpt verify --repair` to set the damage aside."
@@ -132,6 +136,13 @@ class Archive:
                 f"there is no store at {self.storage.location}. "
                 "Name one with --store, or make one with `ckpt record -- python train.py`."
             )
+
+    def requiring(self, read: Callable[[], Result]) -> Result:
+        """`require`, then `read`. In a bucket they go together, which saves a round trip."""
+        calls: list[Callable[[], Any]] = [self.require, read]
+        together = self.storage.remote and not self._checked
+        _, result = ordered_map(operator.call, calls, 2 if together else 1)
+        return cast(Result, result)
 
     def create(self) -> None:
         """Get ready to write, making the store if there is none."""

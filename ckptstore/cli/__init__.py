@@ -1,6 +1,8 @@
 """The `ckpt` command: parse, call, print. Errors become messages here and nowhere else."""
 
+import atexit
 import errno
+import gc
 import importlib
 from typing import Any
 
@@ -61,3 +63,4 @@ def main() -> None:
       ckpt ls
       ckpt ensemble --strategy cs -o better.keras
     """
+    atexit.register(gc.freeze)  # the last search for garbage is a tenth of a short command

@@ -3,23 +3,26 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
+from ckptstore.engine.ahead import Read, read_ahead
 from ckptstore.engine.arithmetic import Sum, all_finite, round_into, wide_dtype
 from ckptstore.errors import CkptError, NotApplicableError
-from ckptstore.parallel import ordered_map
-from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, hash_text, route, split
+from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, grouped, hash_text, route, split
 
 _SUMMED_AT_ONCE = 1 << 19
 _MERGED_AT_ONCE = 1 << 17
 _MERGE_BYTES = 4 * BLOCK_BYTES
-# From a bucket: members read at once for a block, and blocks at once. Each read holds a block.
-_REMOTE_READS = 5
-_REMOTE_BLOCKS = 3
+_READS_AHEAD = 20  # from a bucket; each holds a block
+
+Fetch = Callable[[Tensors, Block, np.ndarray], np.ndarray]
+"""Gives a block's values, perhaps in the array that it is lent. They last until the next call."""
 
 
 class Member(NamedTuple):
@@ -39,15 +42,16 @@ class Combined(Tensors):
         self.remote = any(member.weights.remote for member in members)
 
     @abstractmethod
-    def _combine(self, block: Block, out: np.ndarray) -> None: ...
+    def _limit(self, dtype: np.dtype) -> int:
+        """How many elements are combined at a time."""
+
+    @abstractmethod
+    def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
+        """Fetch from each member in turn, for each part that `_limit` cuts the block into."""
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
-        if not is_inexact(out.dtype):
-            self._latest.weights.read_into(block, out)
-        elif len(self.varying) == self._inexact_count:
-            self._combine(block, out)
-        else:
-            route(block, out, lambda name: self._combine if name in self.varying else self._pass)
+        with self._fetching([block]) as fetch:
+            self._fill(fetch, block, out)
 
     def signatures(self) -> dict[str, str]:
         """Like digests, for telling whether two views agree, but reading no weights."""
@@ -58,41 +62,58 @@ class Combined(Tensors):
     def cold(self) -> bool:
         return any(member.weights.cold for member in self.members)
 
-    @property
-    def _threads(self) -> int:
-        return _REMOTE_BLOCKS if self.remote and len(self.members) > 1 else super()._threads
+    def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
+        if not self.remote:
+            yield from super()._read_all(blocks)
+            return
+        with self._fetching(blocks) as fetch:
+            for block in blocks:
+                self._fill(fetch, block, out := self._empty(block))
+                yield out
 
-    @cached_property
-    def _inexact_count(self) -> int:
-        return sum(is_inexact(spec.dtype) for spec in self.specs.values())
+    def _read_all_into(self, jobs: Sequence[tuple[Block, np.ndarray]]) -> None:
+        if not self.remote:
+            super()._read_all_into(jobs)
+            return
+        with self._fetching([block for block, _ in jobs]) as fetch:
+            for block, out in jobs:
+                self._fill(fetch, block, out)
 
-    def _pass(self, block: Block, out: np.ndarray) -> None:
+    @contextmanager
+    def _fetching(self, blocks: Sequence[Block]) -> Iterator[Fetch]:
+        """What `_fill` needs for these blocks, in this order."""
+        if not self.remote:
+            yield _fetch_now
+            return
+        nested = any(isinstance(member.weights, Combined) for member in self.members)
+        reads = chain.from_iterable(map(self._reads, blocks))
+        with closing(read_ahead(reads, 3 if nested else _READS_AHEAD)) as values:
+            yield lambda *_: next(values)
+
+    def _reads(self, block: Block) -> Iterator[Read]:
+        """What `_fill` will fetch for this block."""
+        for varies, share in grouped(block, self.varying.__contains__).items():
+            if not varies:
+                yield self._latest.weights, share
+                continue
+            for part, _ in _cut(share, self._limit(self.specs[block[0].name].dtype)):
+                yield from ((member.weights, part) for member in self.members)
+
+    def _fill(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
+        readers = partial(self._pass, fetch), partial(self._combine, fetch)
+        route(block, out, lambda name: readers[name in self.varying])
+
+    def _pass(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         """A constant may hold infinities or the odd NaN, as masks do. Diverged weights stop
         changing too, and are told apart by being all NaN or by the loss."""
-        self._latest.weights.read_into(block, out)
-        if all_finite(out):
+        if (fetched := fetch(self._latest.weights, block, out)) is not out:
+            out[:] = fetched
+        if not is_inexact(out.dtype) or all_finite(out):
             return
         for piece, values in split(block, out):
             all_nan = values.size > 0 and np.isnan(values).all()
             if all_nan or (self._latest.diverged and np.isnan(values).any()):
                 raise _diverged(self._latest, piece)
-
-    def _each(self, block: Block, scratch: np.ndarray) -> Iterator[np.ndarray]:
-        """Every member's values in turn. Each is good only until the next is asked for."""
-        if self.remote:
-            # One buffer for each result that can be outstanding, used in rotation.
-            spares = min(len(self.members) - 1, _REMOTE_READS)
-            ring = [scratch, *(np.empty_like(scratch) for _ in range(spares))]
-
-            def fetch(number: int) -> np.ndarray:
-                self.members[number].weights.read_into(block, values := ring[number % len(ring)])
-                return values
-
-            yield from ordered_map(fetch, range(len(self.members)), _REMOTE_READS)
-            return
-        for member in self.members:
-            member.weights.read_into(block, scratch)
-            yield scratch
 
     def _refuse(self, block: Block, cause: str) -> CkptError:
         """Find the member and the tensor that made a block's result non-finite."""
@@ -112,15 +133,18 @@ class Averaged(Combined):
         super().__init__(members, latest, varying)
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
 
-    def _combine(self, block: Block, out: np.ndarray) -> None:
+    def _limit(self, dtype: np.dtype) -> int:
         # From a disk, a little at a time stays in the cache. From a bucket, requests cost more.
-        limit = out.size if self.remote else _SUMMED_AT_ONCE
-        divisor = math.fsum(self._shares)
+        return BLOCK_BYTES // dtype.itemsize if self.remote else _SUMMED_AT_ONCE
+
+    def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
+        limit, divisor = self._limit(out.dtype), math.fsum(self._shares)
         total = Sum(out.dtype, min(limit, out.size))
         with np.errstate(over="ignore", invalid="ignore"):
-            for part, target in _cut(block, out, limit):
-                for values, share in zip(self._each(part, target), self._shares, strict=True):
-                    total.add(values, share)
+            for part, where in _cut(block, limit):
+                target = out[where]
+                for member, share in zip(self.members, self._shares, strict=True):
+                    total.add(fetch(member.weights, part, target), share)
                 total.divide_into(target, divisor)
                 if not all_finite(target):
                     raise self._refuse(part, "the coefficients make it overflow")
@@ -139,12 +163,16 @@ class Merged(Combined):
         super().__init__(members, latest, varying)
         self._function = function
 
-    def _combine(self, block: Block, out: np.ndarray) -> None:
+    def _limit(self, dtype: np.dtype) -> int:
+        return max(1024, _MERGE_BYTES // (len(self.members) * dtype.itemsize))
+
+    def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         count = len(self.members)
-        for part, target in _cut(block, out, max(1024, _MERGE_BYTES // (count * out.itemsize))):
+        for part, where in _cut(block, self._limit(out.dtype)):
+            target = out[where]
             stack = np.empty((count, target.size), out.dtype)
-            for row, values in zip(stack, self._each(part, target), strict=True):
-                row[:] = values
+            for member, row in zip(self.members, stack, strict=True):
+                row[:] = fetch(member.weights, part, row)
             # A median would hide a diverged member, so the inputs are checked too.
             if not all_finite(stack):
                 raise self._refuse(part, "a member is not finite")
@@ -173,8 +201,13 @@ def signatures(weights: Tensors) -> dict[str, str]:
     return weights.signatures() if isinstance(weights, Combined) else weights.digests()
 
 
-def _cut(block: Block, out: np.ndarray, limit: int) -> Iterator[tuple[Block, np.ndarray]]:
-    """Split a block, and the array that it fills, into parts of at most `limit` elements."""
+def _fetch_now(weights: Tensors, block: Block, scratch: np.ndarray) -> np.ndarray:
+    weights.read_into(block, scratch)
+    return scratch
+
+
+def _cut(block: Block, limit: int) -> Iterator[tuple[Block, slice]]:
+    """Split a block into parts of at most `limit` elements, each with its place in the whole."""
     part: list[Slice] = []
     at, room = 0, limit
     for name, start, stop in block:
@@ -183,10 +216,10 @@ def _cut(block: Block, out: np.ndarray, limit: int) -> Iterator[tuple[Block, np.
             part.append(Slice(name, start, end))
             room, start = room - (end - start), end
             if room == 0:
-                yield part, out[at : at + limit]
+                yield part, slice(at, at + limit)
                 part, at, room = [], at + limit, limit
     if part:
-        yield part, out[at:]
+        yield part, slice(at, None)
 
 
 def _diverged(member: Member, piece: Slice) -> CkptError:
