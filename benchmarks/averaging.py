@@ -14,7 +14,17 @@ from crc32c import crc32c
 from safetensors import safe_open
 
 import ckptstore
-from benchmarks.harness import CKPT, Row, against, evict, files_under, measured, race, sync
+from benchmarks.harness import (
+    CKPT,
+    Row,
+    against,
+    evict,
+    files_under,
+    measured,
+    memory_row,
+    race,
+    sync,
+)
 from benchmarks.inputs import MODELS, Model
 from ckptstore.parallel import THREADS
 
@@ -144,7 +154,3 @@ def _cold(model: Model, folder: Path, k: int) -> Row:
     }
     times = race(contenders, 3, lambda name: evict(store), warm_up=False)
     return against("Average, cold cache", f"{model}, k={k}", times, 0.75)
-
-
-def memory_row(case: str, peak: float) -> Row:
-    return Row("Peak memory of `ckpt ensemble`", case, f"{peak:.0f} MiB", "200 MiB", 200 / peak, 1)

@@ -20,7 +20,7 @@ from safetensors.numpy import load_file, save
 
 import ckptstore
 from benchmarks.download_and_average import download_and_average
-from benchmarks.harness import CKPT, Row, against, race, run
+from benchmarks.harness import CKPT, Row, against, measured, memory_row, race, run
 from tests import servers
 from tests.cloud.proxy import Proxy
 
@@ -76,15 +76,17 @@ def _measure(name: str, keys: list[str], folder: Path) -> Iterator[Row]:
         "whole process": {"ours": partial(run, command)}
         | {peer: partial(run, [*script, str(n), *keys]) for peer, n in peers.items()},
         "Python call": {"ours": lambda: ckptstore.open(url).ensemble("cs", name).save(ours)}
-        | {peer: partial(call, n, keys) for peer, n in peers.items()},
+        | {peer: partial(call, n, keys) for peer, n in peers.items()}
+        | {"bare download": partial(_download, keys)},
     }
+    outputs = {"ours": ours} | dict.fromkeys(peers, theirs)
     for way, contenders in ways.items():
-        times = race(contenders, 3)
+        times = race(contenders, 5, lambda who: outputs.get(who, folder / "none").unlink(True))
         np.testing.assert_equal(load_file(ours), load_file(theirs))
         for peer in peers:
             yield against("`cs` from a bucket, 30 ms a request", f"{name}, {way}", times, 2, peer)
-    limit = {"ours": ways["Python call"]["ours"], "bare download": partial(_download, keys)}
-    yield against("The machine's limit for a bucket", name, race(limit, 3), None)
+    yield against("The machine's limit for a bucket", name, times, None, "bare download")
+    yield memory_row(f"{name}, k={K}, from a bucket", measured(command)[1])
 
 
 def _download(keys: list[str]) -> None:
@@ -110,7 +112,7 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
         del os.environ[name]
     os.environ.update(servers.environment("http://127.0.0.1", str(scratch)))
     with servers.seaweed() as direct, delayed(direct, 0.03) as slow:
-        for megabytes in (10, 100):
+        for megabytes in (10, 100, 500):
             os.environ["AWS_ENDPOINT_URL"] = direct
             keys = upload(f"{megabytes} MB", megabytes, direct)
             os.environ["AWS_ENDPOINT_URL"] = slow

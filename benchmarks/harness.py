@@ -106,3 +106,7 @@ def evict(path: Path) -> None:
     for file in files_under(path):
         with file.open("rb") as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def memory_row(case: str, peak: float) -> Row:
+    return Row("Peak memory of `ckpt ensemble`", case, f"{peak:.0f} MiB", "200 MiB", 200 / peak, 1)

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import ckptstore
-from benchmarks.averaging import memory_row
-from benchmarks.harness import CKPT, Row, measured
+from benchmarks.harness import CKPT, Row, measured, memory_row
 from benchmarks.inputs import Model
 
 _LIMIT_KIB = 400 << 10

@@ -9,8 +9,7 @@ import keras
 import numpy as np
 
 import ckptstore
-from benchmarks.averaging import memory_row
-from benchmarks.harness import CKPT, Row, against, measured, race, run, sync
+from benchmarks.harness import CKPT, Row, against, measured, memory_row, race, run, sync
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
 
