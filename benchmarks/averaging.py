@@ -1,16 +1,15 @@
 """Averaging k checkpoints, beside NumPy and torch loops over safetensors files."""
 
 import shutil
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
-from crc32c import crc32c
 from safetensors import safe_open
 
 import ckptstore
@@ -19,14 +18,13 @@ from benchmarks.harness import (
     Row,
     against,
     evict,
-    files_under,
     measured,
     memory_row,
     race,
     sync,
 )
 from benchmarks.inputs import MODELS, Model
-from ckptstore.parallel import THREADS
+from benchmarks.limits import bare_loop, raw_write, read_through
 
 _ROOM = 5.2e9  # of each kind of file, so that both stay in the page cache
 
@@ -58,33 +56,6 @@ def with_torch(paths: list[Path]) -> dict:
         return means
 
 
-def bare_loop(shards: list[Path]) -> None:
-    """The least that any checked float64 sum in NumPy does: no division, no result, no metadata."""
-
-    def add_up(path: Path) -> None:
-        values, total = np.empty(1 << 18, np.float32), np.zeros(1 << 18)
-        with path.open("rb", buffering=0) as file, np.errstate(all="ignore"):
-            while file.readinto(values):
-                crc32c(values)
-                total += values
-
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(add_up, shards))
-
-
-def read_through(folder: Path) -> None:
-    """The disk's own rate: large sequential reads, several files at a time."""
-
-    def read(path: Path) -> None:
-        buffer = bytearray(4 << 20)
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(read, files_under(folder)))
-
-
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
     for model in map(MODELS.get, names):
         ks = [k for k in (2, 5, 50) if k * model.nbytes <= _ROOM]
@@ -98,7 +69,7 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
         del weights
         for k in ks:
             yield from _warm(model, folder, paths[:k])
-        yield _cold(model, folder, max(ks))
+        yield from _cold(model, folder, max(ks))
         shutil.rmtree(folder)
 
 
@@ -118,22 +89,31 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: with_numpy(paths),
         "torch": lambda: with_torch(paths),
     }
-    if large and k == 5 and model.dtype is np.float32:
-        shards = sorted(folder.glob("store/archive.zarr/packs/*/0000000[1-5]-*/c.*"))
-        times = race(contenders | {"bare loop": lambda: bare_loop(shards)}, rounds)
-        yield against("The machine's limit for an average", case, times, None, "bare loop")
-    else:
-        times = race(contenders, rounds)
-    yield against("Average, files to memory", case, times, 3 if large else 1, "NumPy", "torch")
+    bare = {"bare loop": _bare(model, folder, k)} if large else {}
+    times = race(contenders | bare, rounds)
+    row = against("Average, files to memory", case, times, 3 if large else 1, "NumPy", "torch")
+    yield row.beside(times, "bare loop", "NumPy", "torch") if large else row
     contenders = {
         "ours": lambda: recipe().save(folder / "ours.out.safetensors"),
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
         "torch": lambda: to_file(with_torch, safetensors.torch, "torch"),
     }
+    result = list(recipe().weights.load().values())
+    bare |= {"raw write": lambda: raw_write(folder / "raw write.out.safetensors", result)}
     times = race(
-        contenders, rounds, lambda name: (folder / f"{name}.out.safetensors").unlink(True), False
+        contenders | bare,
+        rounds,
+        lambda name: (folder / f"{name}.out.safetensors").unlink(True),
+        False,
     )
-    yield against("Average, files to a synced file", case, times, 2 if large else 1)
+    row = against(
+        "Average, files to a synced file", case, times, 2 if large else 1, "NumPy", "torch"
+    )
+    yield (
+        row.beside(times, max(bare, key=lambda name: median(times[name])), "NumPy", "torch")
+        if large
+        else row
+    )
     ours, *peers = (
         safetensors.torch.load_file(folder / f"{n}.out.safetensors") for n in contenders
     )
@@ -146,11 +126,20 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     yield memory_row(case, peak)
 
 
-def _cold(model: Model, folder: Path, k: int) -> Row:
-    store = folder / "store"
+def _cold(model: Model, folder: Path, k: int) -> Iterator[Row]:
+    store, case = folder / "store", f"{model}, k={k}"
     contenders = {
         "ours": lambda: ckptstore.open(store).ensemble("cs", "run", k=k).weights.load(),
-        "reading the files": lambda: read_through(store),
+        "ordinary reads": lambda: read_through(store, direct=False),
+        "direct reads": lambda: read_through(store, direct=True),
+        "bare loop": _bare(model, folder, k, direct=True),
     }
     times = race(contenders, 3, lambda name: evict(store), warm_up=False)
-    return against("Average, cold cache", f"{model}, k={k}", times, 0.75)
+    for peer in ("ordinary reads", "direct reads"):
+        row = against("Average, cold cache", case, times, 0.75, peer)
+        yield row.beside(times, "bare loop", peer) if model.nbytes >= 1e8 else row
+
+
+def _bare(model: Model, folder: Path, k: int, direct: bool = False) -> Callable[[], object]:
+    packs = sorted(folder.glob("store/archive.zarr/packs/*/0*"))[:k]
+    return lambda: bare_loop(packs, np.dtype(model.dtype).itemsize, direct)

@@ -62,7 +62,7 @@ def delayed(upstream: str, delay: float) -> Iterator[str]:
         process.kill()
 
 
-def _measure(name: str, keys: list[str], folder: Path) -> Iterator[Row]:
+def _measure(name: str, keys: list[str], folder: Path, large: bool) -> Iterator[Row]:
     url, ours, theirs = (
         f"s3://{servers.BUCKET}/store",
         folder / "a.safetensors",
@@ -81,11 +81,15 @@ def _measure(name: str, keys: list[str], folder: Path) -> Iterator[Row]:
     }
     outputs = {"ours": ours} | dict.fromkeys(peers, theirs)
     for way, contenders in ways.items():
-        times = race(contenders, 5, lambda who: outputs.get(who, folder / "none").unlink(True))
+        times = race(
+            contenders,
+            3 if large else 7,
+            lambda who: outputs.get(who, folder / "none").unlink(True),
+        )
         np.testing.assert_equal(load_file(ours), load_file(theirs))
         for peer in peers:
-            yield against("`cs` from a bucket, 30 ms a request", f"{name}, {way}", times, 2, peer)
-    yield against("The machine's limit for a bucket", name, times, None, "bare download")
+            row = against("`cs` from a bucket, 30 ms a request", f"{name}, {way}", times, 2, peer)
+            yield row.beside(times, "bare download", peer) if "bare download" in times else row
     yield memory_row(f"{name}, k={K}, from a bucket", measured(command)[1])
 
 
@@ -116,4 +120,4 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
             os.environ["AWS_ENDPOINT_URL"] = direct
             keys = upload(f"{megabytes} MB", megabytes, direct)
             os.environ["AWS_ENDPOINT_URL"] = slow
-            yield from _measure(f"{megabytes} MB", keys, scratch)
+            yield from _measure(f"{megabytes} MB", keys, scratch, megabytes > 100)

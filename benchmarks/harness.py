@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -23,12 +23,18 @@ class Row:
     ratio: float | None = None
     """The peer's cost over ours, so more is better."""
     goal: float | None = None
+    limit: str = ""
+    """The least that the job can take here, and the ratio that this would give."""
+
+    def beside(self, times: Times, bare: str, *peers: str) -> "Row":
+        best = against(self.job, self.case, times | {"ours": times[bare]}, None, *peers)
+        return replace(self, limit=f"{best.ours} {bare}: {best.ratio:.2f}")
 
     def cells(self) -> list[str]:
         ratio = "" if self.ratio is None else f"{self.ratio:.2f}"
         missed = self.goal is not None and self.ratio is not None and self.ratio < self.goal
         goal = "" if self.goal is None else f"{self.goal:g}{', missed' * missed}"
-        return [self.case, self.ours, self.peer, ratio, goal]
+        return [self.case, self.ours, self.peer, ratio, goal, self.limit]
 
 
 def seconds(job: Callable[[], object]) -> float:

@@ -15,6 +15,7 @@ import ckptstore
 from benchmarks.harness import Row, Times, against, race, seconds, sync
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
+from benchmarks.limits import raw_write
 from ckptstore.keras import Recorder
 
 _EPOCHS = 8
@@ -28,7 +29,7 @@ def orbax(folder: Path, background: bool) -> keras.callbacks.Callback:
 
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
-    for name in (name for name in names if name in ("cifar", "resnet", "untuned")):
+    for name in names:
         model, batch = build(name)
         folder = scratch / "recording"
         yield from _training(str(MODELS[name]), model, batch, folder)
@@ -53,7 +54,10 @@ def _training(case: str, model: keras.Model, batch: tuple, folder: Path) -> Iter
         "Orbax": lambda: orbax(folder / "orbax", background=True),
     }
     model.fit(*batch, verbose=0)
-    idle = 0.2 + sum(variable.numpy().nbytes for variable in model.weights) / 4e8
+    arrays = model.get_weights()
+    nbytes, copies = sum(array.nbytes for array in arrays), [array.copy() for array in arrays]
+    idle, epochs = 0.2 + nbytes / 4e8, _EPOCHS if nbytes < 1e9 else 3
+    least: Times = {"copy": [], "raw write": []}
     pause = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: time.sleep(idle))
     blocked: Times = {name: [] for name in callbacks}
     added: Times = {name: [] for name in callbacks}
@@ -63,19 +67,23 @@ def _training(case: str, model: keras.Model, batch: tuple, folder: Path) -> Iter
             spent = _time_hooks(callback := make())
             model.fit(*batch, epochs=4, callbacks=[pause, callback], verbose=0)
             blocked[name].append(median(spent[1:]))
+        least["copy"].append(seconds(lambda: list(map(np.copyto, copies, arrays))))
+        least["raw write"].append(seconds(lambda: raw_write(folder / "raw", arrays)))
         # No pause here: background work competes with the training for the processor.
         for name, make in callbacks.items():
             _empty(folder)
             start = time.perf_counter()
-            model.fit(*batch, epochs=_EPOCHS, callbacks=[make()], verbose=0)
+            model.fit(*batch, epochs=epochs, callbacks=[make()], verbose=0)
             if name in ("ModelCheckpoint", "Orbax"):
                 sync(folder)
             added[name].append(time.perf_counter() - start)
     bare = median(added.pop("nothing"))
-    added = {name: [(taken - bare) / _EPOCHS for taken in times] for name, times in added.items()}
-    yield against("Training blocked by a checkpoint", case, blocked, 10, "ModelCheckpoint")
-    yield against("Training blocked by a checkpoint", case, blocked, 2, "Orbax")
-    yield against("Time added to a whole `fit`, for each checkpoint", case, added, 2)
+    added = {name: [(taken - bare) / epochs for taken in times] for name, times in added.items()}
+    for peer, goal in (("ModelCheckpoint", 10), ("Orbax", 2)):
+        row = against("Training blocked by a checkpoint", case, blocked, goal, peer)
+        yield row.beside(blocked | least, "copy", peer)
+    row = against("Time added to a whole `fit`, for each checkpoint", case, added, 2)
+    yield row.beside(added | least, "raw write", "ModelCheckpoint", "Orbax")
 
 
 def _time_hooks(callback: keras.callbacks.Callback) -> list[float]:
@@ -114,10 +122,7 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
         sync(folder / "orbax" / str(step))
 
     def raw() -> None:
-        with (folder / "raw").open("wb", buffering=0) as file:
-            for array in arrays:
-                file.write(array)
-            os.fsync(file.fileno())
+        raw_write(folder / "raw", arrays)
 
     with store.record("run") as run:
         contenders = {
@@ -130,7 +135,7 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
             (folder / "raw").unlink(missing_ok=True)
             change(contender)
 
-        times = race(contenders, 7, before)
+        times = race(contenders, 7 if MODELS[name].nbytes < 3e8 else 3, before)
     raw()
     job = "Checkpoint durably on disk"
     yield against(job, case, times, 2, "Orbax")
@@ -139,7 +144,8 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
     def read_and_assign() -> None:
         with (folder / "raw").open("rb", buffering=0) as file:
             for variable in model.weights:
-                file.readinto(array := np.empty(variable.shape, variable.dtype))
+                array = np.empty(variable.shape, variable.dtype)
+                file.readinto(array.reshape(-1).view(np.uint8))
                 variable.assign(array)
 
     model.save_weights(folder / "last.weights.h5")

@@ -16,8 +16,10 @@ def _by_job(results: list[dict]) -> dict[str, list[Row]]:
 def tables(results: list[dict]) -> str:
     parts = []
     for job, rows in _by_job(results).items():
-        lines = [["case", "ckptstore", "peer", "ratio", "goal"], ["---", *["---:"] * 4]]
+        lines = [["case", "ckptstore", "peer", "ratio", "goal", "limit"], ["---", *["---:"] * 5]]
         lines += [row.cells() for row in rows]
+        if not any(row.limit for row in rows):
+            lines = [line[:-1] for line in lines]
         parts.append(f"### {job}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines))
     return "\n\n".join(parts)
 
