@@ -38,15 +38,13 @@ class Sum:
         """Store the sum over `divisor`, rounded once, and start the next sum."""
         total, self._total = self._total, None
         assert total is not None
-        divisor *= halves.scale_of(out.dtype)
         # Multiplying is quicker, and by a power of two it is the same.
-        divide, by = (
-            (np.multiply, 1 / divisor) if math.frexp(divisor)[0] == 0.5 else (np.divide, divisor)
-        )
+        exact = math.frexp(divisor)[0] == 0.5
+        divide, by = (np.multiply, 1 / divisor) if exact else (np.divide, divisor)
         if out.itemsize > 2:
             divide(total, by, out=out, casting="unsafe")
         else:
-            round_into(out, divide(total, by, out=total))
+            _round_scaled(out, divide(total, by, out=total))
 
 
 def round_into(out: np.ndarray, wide: np.ndarray) -> None:
@@ -54,18 +52,21 @@ def round_into(out: np.ndarray, wide: np.ndarray) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         if out.itemsize > 2:
             np.copyto(out, wide, casting="unsafe")
-            return
-        wide = wide.astype(np.float64, copy=False)
-        for at in range(0, out.size, _TILE):
-            target, tile = out[at : at + _TILE], wide[at : at + _TILE]
-            if out.itemsize == 1:
-                target[:] = _rounded(tile, out.dtype)
-            elif (undone := halves.round_normal(target, tile)).size:
-                target[undone] = _rounded(tile[undone], out.dtype)
+        else:
+            _round_scaled(out, wide.astype(np.float64, copy=False) * halves.scale_of(out.dtype))
 
 
 def all_finite(values: np.ndarray) -> bool:
     return halves.all_finite(values) if values.itemsize == 2 else bool(np.isfinite(values).all())
+
+
+def _round_scaled(out: np.ndarray, scaled: np.ndarray) -> None:
+    for at in range(0, out.size, _TILE):
+        target, tile = out[at : at + _TILE], scaled[at : at + _TILE]
+        if out.itemsize == 1:
+            target[:] = _rounded(tile, out.dtype)
+        elif (undone := halves.narrow(target, tile)).size:
+            target[undone] = _rounded(tile[undone] / halves.scale_of(out.dtype), out.dtype)
 
 
 def _rounded(wide: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -32,10 +32,9 @@ def widened(values: np.ndarray) -> np.ndarray:
     It is good until this thread next calls into this module.
     """
     half = values.dtype == np.float16
-    # A library may have set the processor to take subnormal numbers as 0.
-    if half and not (all_finite(values) and _SUBNORMAL.astype(np.float64)[0]):
+    if half and not (all_finite(values) and _keeps_subnormals()):
         return values.astype(np.float64) * _FLOAT16_SCALE
-    room = _scratch("words", values.size + 1, np.int32)
+    room = _scratch(values.size + 1)
     room[0], bits = 0, room[:-1]
     np.copyto(_top_halves(room), values.view(np.uint16))  # which is all that a bfloat16 needs
     if half:
@@ -44,35 +43,39 @@ def widened(values: np.ndarray) -> np.ndarray:
     return bits.view(np.float32)
 
 
-def round_normal(out: np.ndarray, wide: np.ndarray) -> np.ndarray:
-    """Round float64 to nearest even. Returns the places left undone, as tiny or not finite."""
+def narrow(out: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+    """The reverse of `widened`, to nearest even. Returns the few places that it leaves undone."""
     half = out.dtype == np.float16
-    room, result = _scratch("words", out.size + 1, np.int32), out.view(np.uint16)
-    bits = room[:-1].view(np.uint32)
-    scaled, excess = _scratch("doubles", 2 * out.size, np.float64).reshape(2, -1)
-    np.multiply(wide, 2.0 ** (42 if half else 45) + 1, out=scaled)  # Veltkamp's split
-    np.subtract(scaled, wide, out=excess)
-    np.subtract(scaled, excess, out=bits.view(np.float32), casting="unsafe")
+    room, result = _scratch(out.size + 1), out.view(np.uint16)
+    bits, singles = room[:-1], room[:-1].view(np.float32)
+    np.copyto(singles, scaled, casting="unsafe")
+    limit = 2.0**16 * _FLOAT16_SCALE if half else np.inf
+    if not (-limit < singles.min() and singles.max() < limit and _keeps_subnormals()):
+        return np.arange(out.size)
+    inexact = singles != scaled
     np.copyto(result, _top_halves(room), casting="unsafe")
-    bits <<= 1  # the exponent is now the top byte
-    if not half:
-        bits -= 1  # zero wraps round to the top
-        return np.arange(0 if bits.min() >= (1 << 24) - 1 and all_finite(out) else out.size)
-    bits -= 113 << 24  # float16's exponents are the 30 from here
-    undone = np.flatnonzero(bits >= 30 << 24)
-    bits >>= 14
-    result &= 0x8000
-    result += bits.astype(np.uint16)
-    result += 1 << 10
-    return undone
+    if half:
+        result &= 0x8000
+        bits <<= 3
+        result |= _top_halves(room).astype(np.uint16)
+    rest = bits.astype(np.uint16)
+    inexact &= rest == 0x8000  # a tie that only the rounding to float32 made
+    rest |= result & 1
+    result += rest > 0x8000
+    return np.flatnonzero(inexact)
 
 
-def _scratch(name: str, count: int, dtype: type) -> np.ndarray:
+def _keeps_subnormals() -> bool:
+    """A library may have set the processor to take them as zero."""
+    return bool(_SUBNORMAL.astype(np.float64).astype(np.float32).view(np.uint32)[0])
+
+
+def _scratch(count: int) -> np.ndarray:
     """Fresh memory for each step would cost as much in page faults as the arithmetic does."""
-    if len(vars(_thread).get(name, ())) < count:
-        vars(_thread)[name] = np.empty(count, dtype)
-    memory: np.ndarray = vars(_thread)[name]
-    return memory[:count]
+    if len(getattr(_thread, "words", ())) < count:
+        _thread.words = np.empty(count, np.int32)
+    words: np.ndarray = _thread.words
+    return words[:count]
 
 
 def _top_halves(room: np.ndarray) -> np.ndarray:
