@@ -198,7 +198,11 @@ def _combined(graph: _Graph, tally: Tally, output: int, head: Head, each: list[N
             for part in (tally.tie_break, 1)
             for share in shares
         ]
-    return graph.layer("Add", list(map(graph.scaled, each, shares)))
+    total = graph.layer("Add", list(map(graph.scaled, each, shares)))
+    if head.task == "regression":
+        return total
+    # In float32 the shares can add up to more than 1, and scikit-learn refuses such a probability.
+    return graph.operation("Clip", total, x_min=0.0, x_max=1.0)
 
 
 def _features(graph: _Graph, head: Head, given: Node) -> Node:

@@ -59,6 +59,15 @@ def assert_exports(vote, x, path):
     keras.tree.map_structure(lambda a, b: assert_allclose(a, b, atol=2e-5), found, vote.predict(x))
 
 
+@pytest.mark.parametrize("rule", ["soft", "hard"])
+def test_an_exported_vote_of_sure_members_gives_no_probability_above_one(store, tmp_path, rule):
+    model = classifier()
+    model.layers[-1].bias.assign([99.0, 0, 0])
+    record(store, "m", model, X, epochs=10)
+    path = store.ensemble("ce", k=10, vote=rule).save(tmp_path / "vote.keras")
+    assert 0.9999 < np.max(keras.saving.load_model(path)(X)) <= 1
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_exports_as_one_file_for_several_inputs_and_outputs(store, tmp_path, rule):
     x, y = {"a": X, "b": -X[::-1]}, {"tags": X[:, :4] > 0, "kind": Y, "colour": 2 - Y}
