@@ -10,7 +10,7 @@ from ckptstore.archive.layout import folder_of
 from ckptstore.archive.storage import Entry
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, stamp TEXT, body BLOB)"
-_WITHIN = "key > ?1 || '/' AND key < ?1 || '0'"  # '0' follows '/'
+_WITHIN = "key > :folder || '/' AND key < :folder || '0'"  # '0' follows '/'
 
 
 def create(path: Path) -> None:
@@ -22,7 +22,9 @@ def create(path: Path) -> None:
 def lookup(path: Path, folder: str, entries: Sequence[Entry]) -> dict[str, bytes]:
     """The cached documents below `folder` that are intact and whose files have not changed."""
     with _tolerant(path), _connected(path) as database:
-        rows = database.execute(f"SELECT key, stamp, body FROM documents WHERE {_WITHIN}", [folder])
+        rows = database.execute(
+            f"SELECT key, stamp, body FROM documents WHERE {_WITHIN}", {"folder": folder}
+        )
         bodies = {(key, stamp): body for key, stamp, body in rows}
         return {
             entry.key: body
@@ -43,7 +45,7 @@ def remember(path: Path, documents: Mapping[Entry, bytes]) -> None:
 
 def forget(path: Path, folder: str) -> None:
     with _tolerant(path), _connected(path) as database, database:
-        database.execute(f"DELETE FROM documents WHERE {_WITHIN}", [folder])
+        database.execute(f"DELETE FROM documents WHERE {_WITHIN}", {"folder": folder})
 
 
 @contextmanager
