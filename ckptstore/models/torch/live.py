@@ -46,11 +46,25 @@ class Live(Arrays):
         if not self._fetched:
             super().read_into(block, out)
             return
+        if all(_is_plain_cuda(self._fetched.get(piece.name)) for piece in block):
+            self._read_pinned(block, out)
+            return
         for piece, target in split(block, out):
             if piece.name in self._arrays:
                 super().read_into([piece], target)
             elif len(target):
                 target[:] = to_numpy(_elements(self._fetched[piece.name], piece.start, piece.stop))
+
+    def _read_pinned(self, block: Block, out: np.ndarray) -> None:
+        """Copies into pinned memory run at the bus's speed, and need only one wait."""
+        sources = [_elements(self._fetched[name], start, stop) for name, start, stop in block]
+        pinned = torch.empty(out.size, dtype=sources[0].dtype, pin_memory=True)
+        targets = pinned.split([stop - start for _, start, stop in block])
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking=True)
+        for device in {source.device for source in sources}:
+            torch.cuda.current_stream(device).synchronize()
+        out[:] = to_numpy(pinned)
 
 
 class LiveDialect:
@@ -115,6 +129,11 @@ def _identity(tensor: Any) -> object:
     if not isinstance(tensor, torch.Tensor) or is_lazy(tensor) or not tensor.data_ptr():
         return id(tensor)
     return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def _is_plain_cuda(tensor: Any) -> bool:
+    plain = isinstance(tensor, torch.Tensor) and tensor.is_contiguous()
+    return plain and tensor.is_cuda and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _elements(tensor: Any, start: int, stop: int) -> torch.Tensor:
