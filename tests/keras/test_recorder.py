@@ -406,3 +406,17 @@ def test_a_sweep_keeps_no_finished_recording_or_model_alive(store, monkeypatch):
                 thread.join()
         gc.collect()
         assert [ref() for ref in (*recordings, gone)] == [None] * 3
+
+
+def test_a_large_embedding_is_recorded_as_it_was_after_each_sparse_update(store):
+    layers = [keras.layers.Embedding(1 << 14, 8), keras.layers.Flatten(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), *layers])
+    model.compile("sgd", "mse")
+    seen = []
+    witness = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(model.get_weights()[0])
+    )
+    model.fit(np.arange(8), np.ones(8), epochs=3, verbose=0, callbacks=[Recorder(store), witness])
+    assert not np.array_equal(seen[0], seen[1])
+    for checkpoint, table in zip(store.history(), seen, strict=True):
+        np.testing.assert_array_equal(checkpoint.weights["layers/embedding/vars/0"], table)

@@ -1,6 +1,7 @@
 """A live model's weights, as views of its memory, and its blueprint."""
 
 import json
+import math
 import warnings
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -17,6 +18,7 @@ from ckptstore.models.keras.losses import loss_facts
 from ckptstore.tensors import Arrays, Tensors
 
 _BACKEND = keras.backend.backend()
+_LARGE = 1 << 17  # elements; below this, a copy costs less than the operations that avoid it
 
 
 def capture(model: keras.Layer) -> Capture:
@@ -50,7 +52,10 @@ def view(value: Any) -> np.ndarray:
             return tensor.detach().numpy()
         return keras.ops.convert_to_numpy(tensor)
     if _BACKEND == "tensorflow":
-        # Reading a variable shares its buffer, whereas `numpy()` copies it.
+        # Reading a variable shares its buffer, whereas `numpy()` copies it. So does reading one
+        # that has had sparse updates, as an embedding has, unless it is told not to.
+        if type(tensor).__name__ == "ResourceVariable" and math.prod(value.shape) >= _LARGE:
+            return np.asarray(tensor.read_value_no_copy())
         return np.asarray(tensor.value() if hasattr(tensor, "read_value") else tensor)
     if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
         raise CkptError(
