@@ -29,4 +29,4 @@ def read_ahead(reads: Iterable[Read], window: int) -> Generator[np.ndarray, None
     # With fewer threads than buffers, each goes on to another read without waiting for the
     # oldest. Otherwise requests fall into waves, and the line idles between them.
     jobs = (placed(*numbered) for numbered in enumerate(reads))
-    yield from ordered_map(fetch, jobs, window, threads=window * 3 // 4)
+    yield from ordered_map(fetch, jobs, window, threads=window * 5 // 6)

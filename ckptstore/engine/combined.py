@@ -19,7 +19,7 @@ from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, grouped, hash_
 _SUMMED_AT_ONCE = 1 << 19
 _MERGED_AT_ONCE = 1 << 17
 _MERGE_BYTES = 4 * BLOCK_BYTES
-_READS_AHEAD = 16  # from a bucket; each holds a block
+_READS_AHEAD = 18  # from a bucket; each holds a block
 
 Fetch = Callable[[Tensors, Block, np.ndarray], np.ndarray]
 """Gives a block's values, perhaps in the array that it is lent. They last until the next call."""

@@ -18,7 +18,7 @@ from ckptstore.syncing import sync_file, sync_folder
 MANIFEST = ".ckptstore-export.json"
 """Lists what an export put in a folder: all that a later export may remove."""
 
-_SYNC_BYTES = 8 << 20
+_SYNC_BYTES = 4 << 20
 _TEMPORARY = re.compile(r"\.ckpt-tmp-(\d+)-[0-9a-f]{8}-")
 
 
