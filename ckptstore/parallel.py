@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, islice
@@ -22,7 +22,7 @@ def ordered_map(
     workers: int = THREADS,
     executor: Executor | None = None,
     threads: int | None = None,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Yield `function(item)` in order, with at most `workers + 1` results outstanding.
 
     They are computed on `executor`, or else on `threads` threads: by default, `workers`.

@@ -81,6 +81,10 @@ class Tensors(Mapping[str, np.ndarray]):
         self.read_into(block, out := self._empty(block))
         return out
 
+    def borrow(self, block: Block) -> Sequence[np.ndarray]:
+        """Like `read`, but as arrays of any shape, end to end, where that spares a copy."""
+        return [self.read(block)]
+
     def blocks(self, names: Iterable[str] | None = None) -> Iterator[tuple[Block, np.ndarray]]:
         """Stream the tensors, or those named, in the order of `plan` and in bounded memory."""
         blocks = plan(self.specs if names is None else {n: self.specs[n] for n in names})
@@ -286,6 +290,16 @@ def split(block: Block, values: np.ndarray) -> Iterator[tuple[Slice, np.ndarray]
         end = at + piece.stop - piece.start
         yield piece, values[at:end]
         at = end
+
+
+def laid_on(
+    out: np.ndarray, arrays: Iterable[np.ndarray]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pair each array with the next stretch of the flat `out`, in the same shape."""
+    at = 0
+    for array in arrays:
+        yield out[at : at + array.size].reshape(array.shape), array
+        at += array.size
 
 
 def grouped(block: Block, key_of: Callable[[str], Key]) -> dict[Key, list[Slice]]:

@@ -36,7 +36,6 @@ FIRST_PAUSE = 0.05
 # An upload is silent until it ends, so a large one gets time enough for a slow line.
 _LARGE = 256 << 10
 _LONGEST_REQUEST = timedelta(minutes=15)
-_PIECE = 32 << 10
 _PROBE = ".staging/probe"
 _TRANSIENT = {None, 408, 429, 500, 502, 503, 504}
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
@@ -72,18 +71,18 @@ class Bucket:
     def read_into(
         self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
     ) -> int:
-        wanted = sum(map(len, buffers))
+        return scatter(self.read(key, offset, sum(map(len, buffers))), buffers)
 
-        def fetch(client: Client) -> int:
+    def read(self, key: str, offset: int, length: int) -> memoryview:
+        def fetch(client: Client) -> memoryview:
             try:
-                answer = client.get(key, options={"range": (offset, offset + wanted)})
+                return memoryview(client.get_range(key, start=offset, length=length))
             except BaseError as error:
                 if _Failure.of(error).status == 416:  # the range starts past the end
-                    return 0
+                    return memoryview(b"")
                 raise
-            return scatter(answer.stream(_PIECE), buffers)
 
-        return self._request("read", fetch) if wanted else 0
+        return self._request("read", fetch) if length else memoryview(b"")
 
     def exists(self, key: str) -> bool:
         with suppress(FileNotFoundError):

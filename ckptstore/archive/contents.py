@@ -1,6 +1,6 @@
 """A stored checkpoint's bytes, as the lazy views that a `Checkpoint` hands out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -131,6 +131,10 @@ class StoredPart(Tensors):
     def read_into(self, block: Block, out: np.ndarray) -> None:
         names = (piece.name for piece in block)
         self._contents.use(self._name, lambda packed: packed.read_into(block, out), names)
+
+    def borrow(self, block: Block) -> Sequence[np.ndarray]:
+        names = (piece.name for piece in block)
+        return self._contents.use(self._name, lambda packed: packed.borrow(block), names)
 
     def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:
         return self._first.digests(names)

@@ -7,6 +7,8 @@ from functools import lru_cache
 from ckptstore.archive.storage import Bytes
 
 SIZE = 4
+OF_SEALED = struct.pack("<I", 0x48674BC7)
+"""The CRC of any bytes that end with their own CRC."""
 
 
 def of_each(chunks: Sequence[Bytes]) -> bytes:

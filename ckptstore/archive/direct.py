@@ -60,7 +60,7 @@ class DirectReader:
             return None
         self._bytes += got
         self._seconds += time.perf_counter() - started
-        return scatter([pages[skipped : min(got, skipped + wanted)]], buffers)
+        return scatter(pages[skipped:got], buffers)
 
 
 def _pages(size: int) -> memoryview:

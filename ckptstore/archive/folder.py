@@ -41,6 +41,10 @@ class Folder:
         with self._explained("read"), open(self._path(key), "rb", buffering=0) as file:
             return file.readall()
 
+    def read(self, key: str, offset: int, length: int) -> memoryview:
+        data = memoryview(bytearray(length))
+        return data[: self.read_into(key, offset, [data])]
+
     def is_cold(self, key: str) -> bool:
         return direct.is_cold(self._path(key))
 

@@ -147,6 +147,15 @@ class Packed(Tensors):
         else:
             route(block, out, lambda name: self.owner(name).read_into)
 
+    def borrow(self, block: Block) -> Sequence[np.ndarray]:
+        pack, *others = {self.owner(piece.name) for piece in block}
+        found = stretches(block, pack.layout.offsets)
+        if others or len(found) != 1 or pack.shards.compressed:
+            return super().borrow(block)
+        [(start, _, count)], dtype = found, pack.layout.dtype
+        rows = pack.shards.borrow(start * dtype.itemsize, count * dtype.itemsize)
+        return [part.view(dtype) for part in rows]
+
     def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:
         return {n: self.owner(n).digest(n) for n in (self.specs if names is None else names)}
 

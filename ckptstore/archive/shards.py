@@ -5,6 +5,7 @@ and tensorstore.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate, islice
@@ -116,14 +117,28 @@ class Shards:
 
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out` with the array's bytes from `start` on, checking every chunk touched."""
-        shard_bytes = self.chunk_bytes * self.per_shard
         read = self._read_compressed if self.compressed else self._read_plain
-        while out:
-            count = min(len(out), shard_bytes - start % shard_bytes)
-            first, before = divmod(start, self.chunk_bytes)
-            start += count
-            read(range(first, -(-start // self.chunk_bytes)), before, out[:count])
+        for chunks, before, count in self._by_shard(start, len(out)):
+            read(chunks, before, out[:count])
             out = out[count:]
+
+    def borrow(self, start: int, length: int) -> Iterator[np.ndarray]:
+        """The same bytes, if they are not compressed, left where the storage put them."""
+        size = self.chunk_bytes
+        for chunks, before, count in self._by_shard(start, length):
+            offset, wanted = (
+                chunks.start % self.per_shard * (size + _CRC),
+                len(chunks) * (size + _CRC),
+            )
+            with self._present(chunks.start) as key:
+                data = self.storage.read(key, offset, wanted)
+            self._require_length(chunks, len(data), wanted)
+            rows = np.frombuffer(data, np.uint8).reshape(len(chunks), -1)
+            matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
+            self._check(chunks, rows[:, size:].tobytes(), matched)
+            whole, last = divmod(before + count, size)
+            parts = [rows[0, before : min(size, before + count)], rows[1:whole, :size]]
+            yield from (part for part in [*parts, rows[max(whole, 1) :, :last]] if part.size)
 
     @cached_property
     def cold(self) -> bool:
@@ -163,6 +178,15 @@ class Shards:
         self.storage.put(self._key(number * self.per_shard), [*buffers, self._index(sizes)])
         return trailers, sizes
 
+    def _by_shard(self, start: int, length: int) -> Iterator[tuple[range, int, int]]:
+        """For each shard: the chunks touched, the bytes to skip in the first, and those to take."""
+        shard_bytes, stop = self.chunk_bytes * self.per_shard, start + length
+        while start < stop:
+            count = min(stop - start, shard_bytes - start % shard_bytes)
+            first, before = divmod(start, self.chunk_bytes)
+            start += count
+            yield range(first, -(-start // self.chunk_bytes)), before, count
+
     def _read_plain(self, chunks: range, before: int, out: memoryview) -> None:
         """Fill `out`, which starts `before` bytes into these chunks of one shard."""
         size = self.chunk_bytes
@@ -190,17 +214,26 @@ class Shards:
             out[:] = decoded[before : before + len(out)]
 
     def _read_whole(self, chunks: range, offset: int, buffers: list[memoryview]) -> None:
-        if self._read_shard(chunks.start, offset, buffers) < sum(map(len, buffers)):
+        got = self._read_shard(chunks.start, offset, buffers)
+        self._require_length(chunks, got, sum(map(len, buffers)))
+
+    def _require_length(self, chunks: range, got: int, wanted: int) -> None:
+        if got < wanted:
             raise DamageError(f"{self._key(chunks.start)} is cut short")
 
-    def _check(self, chunks: range, trailers: memoryview, matched: bool) -> None:
+    def _check(self, chunks: range, trailers: Bytes, matched: bool) -> None:
         # The metadata's CRCs chain back to the record; a shard's own would pass if swapped.
         if not matched or trailers != self.crcs[chunks.start * _CRC : chunks.stop * _CRC]:
             raise DamageError(f"{self._key(chunks.start)} fails its checksum")
 
     def _read_shard(self, chunk: int, offset: int, buffers: list[memoryview]) -> int:
+        with self._present(chunk) as key:
+            return self.storage.read_into(key, offset, buffers, self.cold)
+
+    @contextmanager
+    def _present(self, chunk: int) -> Iterator[str]:
         try:
-            return self.storage.read_into(self._key(chunk), offset, buffers, self.cold)
+            yield self._key(chunk)
         except FileNotFoundError:
             raise DamageError(f"{self._key(chunk)} is missing") from None
 

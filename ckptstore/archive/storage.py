@@ -1,6 +1,6 @@
 """The few operations that the archive needs of a folder or a bucket."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -28,6 +28,9 @@ class Storage(Protocol):
         """Where this store's disposable index belongs."""
 
     def get(self, key: str) -> bytes: ...
+
+    def read(self, key: str, offset: int, length: int) -> memoryview:
+        """A range of a file, which is shorter if the file ends."""
 
     def is_cold(self, key: str) -> bool:
         """A guess at whether reading this file would wait on a disk. It never raises."""
@@ -64,14 +67,11 @@ class Storage(Protocol):
         """Remove a folder and all within it, if it is there. It needs no free space."""
 
 
-def scatter(pieces: Iterable[Bytes], buffers: Sequence[memoryview]) -> int:
-    """Fill the buffers as the pieces arrive, so that a range is never in memory twice."""
-    targets, room, total = iter(buffers), memoryview(b""), 0
-    for arrived in pieces:
-        piece, total = memoryview(arrived), total + len(arrived)
-        while piece:
-            room = room or next(targets)
-            count = min(len(room), len(piece))
-            room[:count] = piece[:count]
-            room, piece = room[count:], piece[count:]
-    return total
+def scatter(data: memoryview, buffers: Sequence[memoryview]) -> int:
+    """Fill the buffers in turn, as far as the data goes. Returns the bytes copied."""
+    at = 0
+    for buffer in buffers:
+        piece = data[at : at + len(buffer)]
+        buffer[: len(piece)] = piece
+        at += len(piece)
+    return at

@@ -1,10 +1,12 @@
 """Sums in float64 of flat arrays of any floating type, and their one rounding back to it."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from ckptstore.engine import halves
+from ckptstore.tensors import laid_on
 
 _TILE = 1 << 17  # elements at a time, where temporaries should stay in the cache
 
@@ -19,25 +21,26 @@ class Sum:
 
     def __init__(self, dtype: np.dtype, size: int) -> None:
         self._memory = np.empty(size, wide_dtype(dtype))
-        self._total: np.ndarray | None = None
+        self._started = False
 
-    def add(self, values: np.ndarray, share: float) -> None:
-        if values.itemsize == 2:
-            values = halves.widened(values)
-        if (total := self._total) is None:
-            self._total = total = self._memory[: values.size]
-            np.copyto(total, values, casting="unsafe")
-            if share != 1:
-                total *= share
-        elif share == 1:
-            np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
-        else:
-            total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
+    def add(self, arrays: Sequence[np.ndarray], share: float) -> None:
+        """Add one term, whose values are these arrays end to end."""
+        for total, values in laid_on(self._memory, arrays):
+            if values.itemsize == 2:
+                values = halves.widened(values)
+            if not self._started:
+                np.copyto(total, values, casting="unsafe")
+                if share != 1:
+                    total *= share
+            elif share == 1:
+                np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
+            else:
+                total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
+        self._started = True
 
     def divide_into(self, out: np.ndarray, divisor: float) -> None:
         """Store the sum over `divisor`, rounded once, and start the next sum."""
-        total, self._total = self._total, None
-        assert total is not None
+        total, self._started = self._memory[: out.size], False
         # Multiplying is quicker, and by a power of two it is the same.
         exact = math.frexp(divisor)[0] == 0.5
         divide, by = (np.multiply, 1 / divisor) if exact else (np.divide, divisor)

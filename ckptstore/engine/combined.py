@@ -11,18 +11,30 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
-from ckptstore.engine.ahead import Read, read_ahead
 from ckptstore.engine.arithmetic import Sum, all_finite, round_into, wide_dtype
 from ckptstore.errors import CkptError, NotApplicableError
-from ckptstore.tensors import BLOCK_BYTES, Block, Slice, Tensors, grouped, hash_text, route, split
+from ckptstore.parallel import ordered_map
+from ckptstore.tensors import (
+    BLOCK_BYTES,
+    Block,
+    Slice,
+    Tensors,
+    grouped,
+    hash_text,
+    laid_on,
+    route,
+    split,
+)
 
 _SUMMED_AT_ONCE = 1 << 19
 _MERGED_AT_ONCE = 1 << 17
 _MERGE_BYTES = 4 * BLOCK_BYTES
-_READS_AHEAD = 18  # from a bucket; each holds a block
+# From a bucket. Each read holds a block. With fewer threads than that, each goes on to another read
+# without waiting for the oldest; otherwise requests fall into waves, and the line idles in between.
+_READS_AHEAD, _READING_THREADS = 14, 10
 
-Fetch = Callable[[Tensors, Block, np.ndarray], np.ndarray]
-"""Gives a block's values, perhaps in the array that it is lent. They last until the next call."""
+Fetch = Callable[[Tensors, Block, np.ndarray], Sequence[np.ndarray]]
+"""Gives a block's values as `Tensors.borrow` does, perhaps in the array that it is lent."""
 
 
 class Member(NamedTuple):
@@ -87,10 +99,13 @@ class Combined(Tensors):
             return
         nested = any(isinstance(member.weights, Combined) for member in self.members)
         reads = chain.from_iterable(map(self._reads, blocks))
-        with closing(read_ahead(reads, 3 if nested else _READS_AHEAD)) as values:
+        window, threads = (3, 3) if nested else (_READS_AHEAD, _READING_THREADS)
+        with closing(
+            ordered_map(lambda read: read[0].borrow(read[1]), reads, window, threads=threads)
+        ) as values:
             yield lambda *_: next(values)
 
-    def _reads(self, block: Block) -> Iterator[Read]:
+    def _reads(self, block: Block) -> Iterator[tuple[Tensors, Block]]:
         """What `_fill` will fetch for this block."""
         for varies, share in grouped(block, self.varying.__contains__).items():
             if not varies:
@@ -106,8 +121,7 @@ class Combined(Tensors):
     def _pass(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         """A constant may hold infinities or the odd NaN, as masks do. Diverged weights stop
         changing too, and are told apart by being all NaN or by the loss."""
-        if (fetched := fetch(self._latest.weights, block, out)) is not out:
-            out[:] = fetched
+        _fetch_into(out, fetch, self._latest, block)
         if not is_inexact(out.dtype) or all_finite(out):
             return
         for piece, values in split(block, out):
@@ -172,7 +186,7 @@ class Merged(Combined):
             target = out[where]
             stack = np.empty((count, target.size), out.dtype)
             for member, row in zip(self.members, stack, strict=True):
-                row[:] = fetch(member.weights, part, row)
+                _fetch_into(row, fetch, member, part)
             # A median would hide a diverged member, so the inputs are checked too.
             if not all_finite(stack):
                 raise self._refuse(part, "a member is not finite")
@@ -201,9 +215,15 @@ def signatures(weights: Tensors) -> dict[str, str]:
     return weights.signatures() if isinstance(weights, Combined) else weights.digests()
 
 
-def _fetch_now(weights: Tensors, block: Block, scratch: np.ndarray) -> np.ndarray:
+def _fetch_now(weights: Tensors, block: Block, scratch: np.ndarray) -> Sequence[np.ndarray]:
     weights.read_into(block, scratch)
-    return scratch
+    return [scratch]
+
+
+def _fetch_into(out: np.ndarray, fetch: Fetch, member: Member, block: Block) -> None:
+    for target, values in laid_on(out, fetch(member.weights, block, out)):
+        if values is not out:
+            target[...] = values
 
 
 def _cut(block: Block, limit: int) -> Iterator[tuple[Block, slice]]:

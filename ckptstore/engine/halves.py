@@ -36,11 +36,12 @@ def widened(values: np.ndarray) -> np.ndarray:
         return values.astype(np.float64) * _FLOAT16_SCALE
     room = _scratch(values.size + 1)
     room[0], bits = 0, room[:-1]
-    np.copyto(_top_halves(room), values.view(np.uint16))  # which is all that a bfloat16 needs
+    # This is all that a bfloat16 needs.
+    np.copyto(_top_halves(room).reshape(values.shape), values.view(np.uint16))
     if half:
         bits >>= 3
         bits &= ~0x7000_0000  # copies of the sign
-    return bits.view(np.float32)
+    return bits.view(np.float32).reshape(values.shape)
 
 
 def narrow(out: np.ndarray, scaled: np.ndarray) -> np.ndarray:

@@ -69,13 +69,13 @@ def test_an_average_reads_its_members_once_and_keeps_nothing(bucket, proxy, tmp_
 def test_a_blocks_members_are_fetched_together(bucket, monkeypatch):
     record(bucket, range(1, 6))
     recipe, storage = bucket.ensemble("cs", k=5), bucket._archive.storage
-    together, read_into = threading.Barrier(5, timeout=60), storage.read_into
+    together, read = threading.Barrier(5, timeout=60), storage.read
 
     def meeting(*args):
         together.wait()
-        return read_into(*args)
+        return read(*args)
 
-    monkeypatch.setattr(storage, "read_into", meeting)
+    monkeypatch.setattr(storage, "read", meeting)
     assert bytes(recipe.weights["kernel"]) == bytes(mean_of([5, 4, 3, 2, 1]))
 
 

@@ -62,7 +62,7 @@ def test_every_16_bit_value_is_summed_as_itself(dtype):
     total = Sum(every.dtype, every.size)
     for values in (every[finite], every, every[finite][:7]):
         for _ in range(3):
-            total.add(values, 1)
+            total.add([values], 1)
         total.divide_into(out := np.empty_like(values), 3)
         np.testing.assert_array_equal(out.astype(np.float32), values.astype(np.float32))
     assert all_finite(every[finite])

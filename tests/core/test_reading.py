@@ -4,11 +4,12 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptstore import Average, DamageError
-from ckptstore.archive import crcs, direct
+import ckptstore
+from ckptstore import Average, DamageError, Merge, tensors
+from ckptstore.archive import crcs, direct, shards
 from ckptstore.archive.folder import Folder
 from tests.core.helpers import record
 
@@ -59,3 +60,48 @@ def test_a_slow_disk_is_left_to_the_page_cache(tmp_path, monkeypatch):
         pytest.skip("this file system cannot be read directly")
     assert reader.read_into(str(tmp_path / "file"), 0, buffers) is None
     assert not direct.is_cold(str(tmp_path / "file")) and not direct.is_cold("no such file")
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(["f2", "f4", "f8", "c16"]),
+    st.lists(st.integers(0, 400), min_size=1, max_size=4),
+    st.randoms(),
+)
+def test_reading_ahead_gives_the_same_bits(tmp_path_factory, monkeypatch, dtype, sizes, random):
+    monkeypatch.setattr(tensors, "BLOCK_BYTES", 480)
+    monkeypatch.setattr("ckptstore.engine.combined.BLOCK_BYTES", 480)
+    monkeypatch.setattr(shards, "_CHUNK_BYTES", {False: 96, True: 96})
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 384)
+    store = ckptstore.open(tmp_path_factory.mktemp("s"))
+    noise = np.random.default_rng(random.getrandbits(16))
+    fixed = {f"t{n}": noise.normal(size=size).astype(dtype) for n, size in enumerate(sizes)}
+    changing = [name for name in fixed if random.random() < 0.7]
+    record(
+        store,
+        "r",
+        [fixed | {n: fixed[n] * e for n in changing} | {"count": np.int64(e)} for e in (1, 2, 5)],
+    )
+    if random.random() < 0.2:
+        store.compact("r")
+    found = []
+    for remote in (False, True):
+        monkeypatch.setattr(Folder, "remote", remote)
+        history = store.history()
+        nested = Average([Average(history[:2]), history[2]])
+        recipes = [Average(history, [1, 2, 4]), Merge(history, lambda block: block[1]), nested]
+        found.append([(r.weights.fingerprint(), r.weights.load().fingerprint()) for r in recipes])
+    monkeypatch.undo()
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "swap", "remove"])
+def test_reading_ahead_notices_damage(store, tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(Folder, "remote", True)
+    history = record(store, "r", [{"w": np.full(100_000, n, np.float32)} for n in (1, 2)])
+    first, second = sorted(tmp_path.rglob("c.0"))
+    data = first.read_bytes()
+    changed = {"flip": b"x" + data[1:], "cut": data[:-999], "swap": second.read_bytes()}
+    first.write_bytes(changed[damage]) if damage in changed else first.unlink()
+    with pytest.raises(DamageError, match="is damaged in 'w'"):
+        Average(history).weights.load()
