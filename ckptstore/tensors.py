@@ -17,7 +17,7 @@ import xxhash
 from ckptstore.dtypes import storable
 from ckptstore.errors import CkptError, some
 from ckptstore.notices import progress
-from ckptstore.parallel import THREADS, for_each, ordered_map
+from ckptstore.parallel import THREADS, WAITING_THREADS, for_each, ordered_map
 
 BLOCK_BYTES = 4 << 20
 
@@ -127,7 +127,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     @property
     def _threads(self) -> int:
-        return 8 if self.remote else THREADS * (2 if self.cold else 1)
+        return 8 if self.remote else WAITING_THREADS if self.cold else THREADS
 
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
         def filled(job: tuple[Block, np.ndarray]) -> np.ndarray:

@@ -126,10 +126,8 @@ class Shards:
         """The same bytes, if they are not compressed, left where the storage put them."""
         size = self.chunk_bytes
         for chunks, before, count in self._by_shard(start, length):
-            offset, wanted = (
-                chunks.start % self.per_shard * (size + _CRC),
-                len(chunks) * (size + _CRC),
-            )
+            offset = chunks.start % self.per_shard * (size + _CRC)
+            wanted = len(chunks) * (size + _CRC)
             with self._present(chunks.start) as key:
                 data = self.storage.read(key, offset, wanted)
             self._require_length(chunks, len(data), wanted)

@@ -100,9 +100,8 @@ class Combined(Tensors):
         nested = any(isinstance(member.weights, Combined) for member in self.members)
         reads = chain.from_iterable(map(self._reads, blocks))
         window, threads = (3, 3) if nested else (_READS_AHEAD, _READING_THREADS)
-        with closing(
-            ordered_map(lambda read: read[0].borrow(read[1]), reads, window, threads=threads)
-        ) as values:
+        values = ordered_map(lambda read: read[0].borrow(read[1]), reads, window, threads=threads)
+        with closing(values):
             yield lambda *_: next(values)
 
     def _reads(self, block: Block) -> Iterator[tuple[Tensors, Block]]:
