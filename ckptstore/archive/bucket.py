@@ -19,7 +19,7 @@ from obstore.exceptions import (
 )
 
 from ckptstore.archive.clients import CREDENTIALS, Access, Address, Client
-from ckptstore.archive.storage import DOCUMENT, Bytes, Entry, scatter
+from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError, require
 from ckptstore.tensors import hash_text
 
@@ -68,12 +68,15 @@ class Bucket:
     def is_cold(self, key: str) -> bool:
         return False
 
-    def read_into(
-        self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
-    ) -> int:
-        return scatter(self.read(key, offset, sum(map(len, buffers))), buffers)
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
+        data, at = self.read(key, offset, sum(map(len, buffers))), 0
+        for buffer in buffers:
+            piece = data[at : at + len(buffer)]
+            buffer[: len(piece)] = piece
+            at += len(piece)
+        return at
 
-    def read(self, key: str, offset: int, length: int) -> memoryview:
+    def read(self, key: str, offset: int, length: int, cold: bool = False) -> memoryview:
         def fetch(client: Client) -> memoryview:
             try:
                 return memoryview(client.get_range(key, start=offset, length=length))

@@ -22,16 +22,21 @@ def match(crcs: bytes, chunk_bytes: int, *spans: Bytes) -> bool:
     A call for each chunk would have reading threads queue for the interpreter, so the CRC of the
     whole is worked out from theirs.
     """
-    expected, *others = struct.unpack(f"<{len(crcs) // SIZE}I", crcs)
-    if others:
-        a, b, c, d = _shifts(chunk_bytes)
-        for crc in others:
-            w, x, y, z = expected.to_bytes(SIZE, "little")
-            expected = a[w] ^ b[x] ^ c[y] ^ d[z] ^ crc
     found = 0
     for span in filter(len, spans):
         found = _crc(span, found)
-    return found == expected
+    return found == _joined(crcs, chunk_bytes)
+
+
+@lru_cache(maxsize=64)
+def _joined(crcs: bytes, chunk_bytes: int) -> int:
+    joined, *others = struct.unpack(f"<{len(crcs) // SIZE}I", crcs)
+    if others:
+        a, b, c, d = _shifts(chunk_bytes)
+        for crc in others:
+            w, x, y, z = joined.to_bytes(SIZE, "little")
+            joined = a[w] ^ b[x] ^ c[y] ^ d[z] ^ crc
+    return int(joined)
 
 
 @lru_cache(maxsize=64)

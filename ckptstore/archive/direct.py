@@ -6,12 +6,11 @@ run keeps there. A fast disk can simply be read again.
 
 import mmap
 import os
-import threading
 import time
-from collections.abc import Sequence
+import weakref
 from contextlib import suppress
 
-from ckptstore.archive.storage import scatter
+import numpy as np
 
 _PAGE = 4096
 _HUGE_PAGE = 2 << 20
@@ -19,8 +18,6 @@ _SMALLEST = 256 << 10
 # A disk that gives one reader less than this is worth caching, once that much has been timed.
 _FAST = 250e6
 _SAMPLE = 32 << 20
-
-_thread = threading.local()
 
 
 def is_cold(path: str) -> bool:
@@ -42,13 +39,14 @@ class DirectReader:
 
     def __init__(self) -> None:
         self._bytes, self._seconds = 0, 0.0
+        self._spare: list[mmap.mmap] = []
 
-    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> int | None:
-        """The bytes read, or None if an ordinary read should be made instead."""
-        wanted, skipped = sum(map(len, buffers)), offset % _PAGE
-        if wanted < _SMALLEST or (self._bytes > _SAMPLE and self._bytes < self._seconds * _FAST):
+    def read(self, path: str, offset: int, length: int) -> memoryview | None:
+        """A range of a file, or None if an ordinary read should be made instead."""
+        if length < _SMALLEST or (self._bytes > _SAMPLE and self._bytes < self._seconds * _FAST):
             return None
-        pages = _pages(skipped + wanted)
+        skipped = offset % _PAGE
+        pages = self._pages(skipped + length)
         started = time.perf_counter()
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -60,13 +58,24 @@ class DirectReader:
             return None
         self._bytes += got
         self._seconds += time.perf_counter() - started
-        return scatter(pages[skipped:got], buffers)
+        return pages[skipped:got][:length]
+
+    def _pages(self, size: int) -> memoryview:
+        """Memory that is lent again once nothing refers to it."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = _huge_pages(size)
+        if len(memory) < size:
+            memory = _huge_pages(size)
+        loan = np.frombuffer(memory, np.uint8, size + -size % _PAGE)
+        weakref.finalize(loan, self._spare.append, memory)
+        return loan.data
 
 
-def _pages(size: int) -> memoryview:
-    """This thread's buffer. Into huge pages, a virtual disk can read five times as fast."""
-    if len(getattr(_thread, "memory", b"")) < size:
-        _thread.memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
-        with suppress(OSError, AttributeError):
-            _thread.memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(_thread.memory)[: size + -size % _PAGE]
+def _huge_pages(size: int) -> mmap.mmap:
+    """Into these, a virtual disk can read five times as fast."""
+    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

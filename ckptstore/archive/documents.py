@@ -35,11 +35,14 @@ def is_intact(document: bytes) -> bool:
     return document[-_SEAL:] == xxhash.xxh3_128_hexdigest(document[:-_SEAL]).encode() + _TAIL
 
 
-def unseal(path: str, document: bytes) -> dict[str, Any]:
-    """Parse what `seal` wrote for this path, or say what is wrong with it."""
+def unseal(path: str, document: bytes, skipping: slice = slice(0, 0)) -> dict[str, Any]:
+    """Parse what `seal` wrote for this path, or say what is wrong with it.
+
+    The bytes in `skipping` are checked, but not parsed.
+    """
     if not is_intact(document):
         raise DamageError(f"{path}/zarr.json fails its checksum")
-    parsed: dict[str, Any] = json.loads(document)
+    parsed: dict[str, Any] = json.loads(document[: skipping.start] + document[skipping.stop :])
     check_format(parsed["attributes"]["ckptstore"])
     if parsed["attributes"]["path"] != path:
         raise DamageError(f"{path}/zarr.json belongs at {parsed['attributes']['path']}")

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 from ckptstore.archive import direct
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError
@@ -41,19 +43,17 @@ class Folder:
         with self._explained("read"), open(self._path(key), "rb", buffering=0) as file:
             return file.readall()
 
-    def read(self, key: str, offset: int, length: int) -> memoryview:
-        data = memoryview(bytearray(length))
-        return data[: self.read_into(key, offset, [data])]
-
     def is_cold(self, key: str) -> bool:
         return direct.is_cold(self._path(key))
 
-    def read_into(
-        self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
-    ) -> int:
+    def read(self, key: str, offset: int, length: int, cold: bool = False) -> memoryview:
+        if cold and (data := self._direct.read(self._path(key), offset, length)) is not None:
+            return data
+        data = np.empty(length, np.uint8).data
+        return data[: self.read_into(key, offset, [data])]
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
         path = self._path(key)
-        if cold and (got := self._direct.read_into(path, offset, buffers)) is not None:
-            return got
         with self._explained("read"):
             if not hasattr(os, "preadv"):  # Windows
                 with open(path, "rb", buffering=0) as file:

@@ -1,5 +1,6 @@
 """Packs: immutable arrays that hold tensors of one dtype end to end."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,16 +35,22 @@ class Layout:
     numbers: Mapping[str, int]
     positions: Sequence[int]
 
+    def locate(self, block: Block) -> list[list[int]]:
+        """The block's `stretches`. They are shared, so do not change them."""
+        return _located(self, tuple(block))
+
+
+@lru_cache(maxsize=16)
+def _located(layout: Layout, block: Block) -> list[list[int]]:
+    """An average asks each of its members for the same block."""
+    return stretches(block, layout.offsets)
+
 
 @lru_cache(maxsize=32)
-def _layout(
-    dtype_name: str,
-    names: tuple[str, ...],
-    shapes: tuple[tuple[int, ...], ...],
-    positions: tuple[int, ...],
-) -> Layout:
-    dtype = dtype_named(dtype_name)
-    specs = {name: Spec(shape, dtype) for name, shape in zip(names, shapes, strict=True)}
+def _layout(dtype_name: str, text: bytes) -> Layout:
+    listed, dtype = json.loads(b"{%s}" % text[1:]), dtype_named(dtype_name)
+    names, positions = listed["names"], listed["positions"]
+    specs = {n: Spec(tuple(shape), dtype) for n, shape in zip(names, listed["shapes"], strict=True)}
     starts = accumulate((spec.size for spec in specs.values()), initial=0)
     numbers = {name: number for number, name in enumerate(names)}
     return Layout(dtype, specs, dict(zip(names, starts, strict=False)), numbers, positions)
@@ -52,16 +59,13 @@ def _layout(
 class Pack:
     def __init__(self, shelf: "Shelf", name: str, document: bytes) -> None:
         folder = f"{shelf.folder}/{name}"
-        parsed = unseal(folder, document)
+        # The list of tensors is most of the document, and is the same from one epoch to the next.
+        listed = slice(document.find(b',"names":'), document.rfind(b',"digests":'))
+        parsed = unseal(folder, document, skipping=listed)
         attributes = parsed["attributes"]
         self.name, self.ref = name, (name, checksum_of(document))
         self.shards = Shards.from_metadata(shelf.storage, folder, parsed)
-        self.layout = _layout(
-            attributes["dtype"],
-            tuple(attributes["names"]),
-            tuple(map(tuple, attributes["shapes"])),
-            tuple(attributes["positions"]),
-        )
+        self.layout = _layout(attributes["dtype"], document[listed])
         self.depth: int = attributes.get("depth", 0)
         """How many packs of differences lie between this one's values and plain ones."""
         self._digests: str = attributes["digests"]
@@ -89,7 +93,7 @@ class Pack:
     def _read_stored(self, block: Block, out: np.ndarray) -> None:
         width = out.itemsize
         reach = self.shards.chunk_bytes // width
-        for group in _nearby(stretches(block, self.layout.offsets), reach):
+        for group in _nearby(self.layout.locate(block), reach):
             start, target, count = group[0]
             if len(group) == 1:
                 self.shards.read_into(start * width, as_bytes(out[target : target + count]))
@@ -141,20 +145,24 @@ class Packed(Tensors):
         return self.packs[self._owners[name]]
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
-        candidates = [pack for pack in self.packs if pack.layout.dtype == out.dtype]
-        if len(candidates) == 1:
-            candidates[0].read_into(block, out)
+        if pack := self._sole_pack(block):
+            pack.read_into(block, out)
         else:
             route(block, out, lambda name: self.owner(name).read_into)
 
     def borrow(self, block: Block) -> Sequence[np.ndarray]:
-        pack, *others = {self.owner(piece.name) for piece in block}
-        found = stretches(block, pack.layout.offsets)
-        if others or len(found) != 1 or pack.shards.compressed:
+        pack = self._sole_pack(block)
+        if not pack or pack.shards.compressed or len(found := pack.layout.locate(block)) != 1:
             return super().borrow(block)
         [(start, _, count)], dtype = found, pack.layout.dtype
         rows = pack.shards.borrow(start * dtype.itemsize, count * dtype.itemsize)
         return [part.view(dtype) for part in rows]
+
+    def _sole_pack(self, block: Block) -> Pack | None:
+        """The pack that holds the whole block, if one does."""
+        first = self.owner(block[0].name)
+        alone = all(pack is first or pack.layout.dtype != first.layout.dtype for pack in self.packs)
+        return first if alone or all(self.owner(name) is first for name, _, _ in block) else None
 
     def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:
         return {n: self.owner(n).digest(n) for n in (self.specs if names is None else names)}

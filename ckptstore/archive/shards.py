@@ -17,6 +17,7 @@ from ckptstore.archive import crcs
 from ckptstore.archive.storage import Bytes, Storage
 from ckptstore.errors import DamageError
 from ckptstore.parallel import THREADS, for_each, ordered_map
+from ckptstore.tensors import laid_on
 
 # A read is rounded out to whole chunks, so they are small beside a block. A compressed chunk
 # is larger because each one carries its own tables.
@@ -117,6 +118,11 @@ class Shards:
 
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out` with the array's bytes from `start` on, checking every chunk touched."""
+        # These arrive in memory of the storage's choosing. Others are read straight into `out`.
+        if not self.compressed and (self.storage.remote or self.cold):
+            for target, part in laid_on(np.frombuffer(out, np.uint8), self.borrow(start, len(out))):
+                target[...] = part
+            return
         read = self._read_compressed if self.compressed else self._read_plain
         for chunks, before, count in self._by_shard(start, len(out)):
             read(chunks, before, out[:count])
@@ -129,7 +135,7 @@ class Shards:
             offset = chunks.start % self.per_shard * (size + _CRC)
             wanted = len(chunks) * (size + _CRC)
             with self._present(chunks.start) as key:
-                data = self.storage.read(key, offset, wanted)
+                data = self.storage.read(key, offset, wanted, self.cold)
             self._require_length(chunks, len(data), wanted)
             rows = np.frombuffer(data, np.uint8).reshape(len(chunks), -1)
             matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
@@ -226,7 +232,7 @@ class Shards:
 
     def _read_shard(self, chunk: int, offset: int, buffers: list[memoryview]) -> int:
         with self._present(chunk) as key:
-            return self.storage.read_into(key, offset, buffers, self.cold)
+            return self.storage.read_into(key, offset, buffers)
 
     @contextmanager
     def _present(self, chunk: int) -> Iterator[str]:

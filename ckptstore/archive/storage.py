@@ -29,15 +29,13 @@ class Storage(Protocol):
 
     def get(self, key: str) -> bytes: ...
 
-    def read(self, key: str, offset: int, length: int) -> memoryview:
-        """A range of a file, which is shorter if the file ends."""
-
     def is_cold(self, key: str) -> bool:
         """A guess at whether reading this file would wait on a disk. It never raises."""
 
-    def read_into(
-        self, key: str, offset: int, buffers: Sequence[memoryview], cold: bool = False
-    ) -> int:
+    def read(self, key: str, offset: int, length: int, cold: bool = False) -> memoryview:
+        """A range of a file, which is shorter if the file ends."""
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fill the buffers in turn. Returns the bytes read, which are fewer if the file ends."""
 
     def exists(self, key: str) -> bool: ...
@@ -65,13 +63,3 @@ class Storage(Protocol):
 
     def delete(self, folder: str) -> None:
         """Remove a folder and all within it, if it is there. It needs no free space."""
-
-
-def scatter(data: memoryview, buffers: Sequence[memoryview]) -> int:
-    """Fill the buffers in turn, as far as the data goes. Returns the bytes copied."""
-    at = 0
-    for buffer in buffers:
-        piece = data[at : at + len(buffer)]
-        buffer[: len(piece)] = piece
-        at += len(piece)
-    return at

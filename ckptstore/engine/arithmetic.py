@@ -1,14 +1,14 @@
 """Sums in float64 of flat arrays of any floating type, and their one rounding back to it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ckptstore.engine import halves
 from ckptstore.tensors import laid_on
 
-_TILE = 1 << 17  # elements at a time, where temporaries should stay in the cache
+_TILE = 1 << 19  # elements at a time, where temporaries are needed
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -16,38 +16,32 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64) if dtype.itemsize >= 8 else np.dtype(np.float64)
 
 
-class Sum:
-    """One weighted sum after another, of up to `size` elements, in the same memory."""
+class Mean:
+    """One weighted mean after another, of up to `size` elements, in the same memory."""
 
-    def __init__(self, dtype: np.dtype, size: int) -> None:
-        self._memory = np.empty(size, wide_dtype(dtype))
-        self._started = False
+    def __init__(
+        self, dtype: np.dtype, size: int, shares: Sequence[float], shortcut: bool = True
+    ) -> None:
+        """With `shortcut`, the mean of two values near float32's largest comes out infinite."""
+        self._shares, self._divisor = shares, math.fsum(shares)
+        self._plain = set(shares) == {1}
+        # One addition and a halving end in the same bits through float32 as through float64.
+        pair = self._plain and len(shares) == 2 and dtype.itemsize in (2, 4)
+        narrow = shortcut and pair and halves.keeps_subnormals()
+        self._memory = np.empty(size, np.float32 if narrow else wide_dtype(dtype))
 
-    def add(self, arrays: Sequence[np.ndarray], share: float) -> None:
-        """Add one term, whose values are these arrays end to end."""
-        for total, values in laid_on(self._memory, arrays):
-            if values.itemsize == 2:
-                values = halves.widened(values)
-            if not self._started:
-                np.copyto(total, values, casting="unsafe")
-                if share != 1:
-                    total *= share
-            elif share == 1:
-                np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
-            else:
-                total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
-        self._started = True
-
-    def divide_into(self, out: np.ndarray, divisor: float) -> None:
-        """Store the sum over `divisor`, rounded once, and start the next sum."""
-        total, self._started = self._memory[: out.size], False
-        # Multiplying is quicker, and by a power of two it is the same.
-        exact = math.frexp(divisor)[0] == 0.5
-        divide, by = (np.multiply, 1 / divisor) if exact else (np.divide, divisor)
+    def store(self, out: np.ndarray, terms: Iterable[Sequence[np.ndarray]]) -> bool:
+        """Fill `out`, and say whether it is finite. A term's values are its arrays end to end."""
+        total, terms = self._memory[: out.size], iter(terms)
+        for number, share in enumerate(self._shares):
+            _add(total, next(terms), share, first=number == 0)
         if out.itemsize > 2:
-            divide(total, by, out=out, casting="unsafe")
+            _divide(total, self._divisor, out)
+        elif out.itemsize == 2 and self._plain and self._divisor <= halves.MOST_TERMS:
+            _round_scaled(out, total, len(self._shares))
         else:
-            _round_scaled(out, divide(total, by, out=total))
+            _round_scaled(out, _divide(total, self._divisor, total))
+        return all_finite(out)
 
 
 def round_into(out: np.ndarray, wide: np.ndarray) -> None:
@@ -63,13 +57,35 @@ def all_finite(values: np.ndarray) -> bool:
     return halves.all_finite(values) if values.itemsize == 2 else bool(np.isfinite(values).all())
 
 
-def _round_scaled(out: np.ndarray, scaled: np.ndarray) -> None:
+def _add(sums: np.ndarray, arrays: Sequence[np.ndarray], share: float, first: bool) -> None:
+    for total, values in laid_on(sums, arrays):
+        if values.itemsize == 2:
+            values = halves.widened(values)
+        if first:
+            np.copyto(total, values, casting="unsafe")
+            if share != 1:
+                total *= share
+        elif share == 1:
+            np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
+        else:
+            total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
+
+
+def _divide(total: np.ndarray, divisor: float, out: np.ndarray) -> np.ndarray:
+    # Multiplying is quicker, and by a power of two it is the same.
+    exact = math.frexp(divisor)[0] == 0.5
+    divide, by = (np.multiply, 1 / divisor) if exact else (np.divide, divisor)
+    return divide(total, by, out=out, casting="unsafe")
+
+
+def _round_scaled(out: np.ndarray, scaled: np.ndarray, terms: int = 1) -> None:
+    """Store `scaled / terms`, undoing the scale of `halves.widened`."""
     for at in range(0, out.size, _TILE):
         target, tile = out[at : at + _TILE], scaled[at : at + _TILE]
-        if out.itemsize == 1:
-            target[:] = _rounded(tile, out.dtype)
-        elif (undone := halves.narrow(target, tile)).size:
-            target[undone] = _rounded(tile[undone] / halves.scale_of(out.dtype), out.dtype)
+        undone = halves.narrow(target, tile, terms) if out.itemsize == 2 else slice(None)
+        if (rest := tile[undone]).size:
+            wide = rest.astype(np.float64) / (terms * halves.scale_of(out.dtype))
+            target[undone] = _rounded(wide, out.dtype)
 
 
 def _rounded(wide: np.ndarray, dtype: np.dtype) -> np.ndarray:

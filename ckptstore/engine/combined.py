@@ -1,6 +1,5 @@
 """Several checkpoints' weights as one lazy view."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
-from ckptstore.engine.arithmetic import Sum, all_finite, round_into, wide_dtype
+from ckptstore.engine.arithmetic import Mean, all_finite, round_into, wide_dtype
 from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.parallel import ordered_map
 from ckptstore.tensors import (
@@ -33,8 +32,8 @@ _MERGE_BYTES = 4 * BLOCK_BYTES
 # without waiting for the oldest; otherwise requests fall into waves, and the line idles in between.
 _READS_AHEAD, _READING_THREADS = 14, 10
 
-Fetch = Callable[[Tensors, Block, np.ndarray], Sequence[np.ndarray]]
-"""Gives a block's values as `Tensors.borrow` does, perhaps in the array that it is lent."""
+Fetch = Callable[[Tensors, Block, np.ndarray | None], Sequence[np.ndarray]]
+"""Gives a block's values as `Tensors.borrow` does, perhaps in the array where they are wanted."""
 
 
 class Member(NamedTuple):
@@ -151,16 +150,17 @@ class Averaged(Combined):
         return BLOCK_BYTES // dtype.itemsize if self.remote else _SUMMED_AT_ONCE
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
-        limit, divisor = self._limit(out.dtype), math.fsum(self._shares)
-        total = Sum(out.dtype, min(limit, out.size))
+        limit = self._limit(out.dtype)
+        mean = Mean(out.dtype, min(limit, out.size), self._shares)
         with np.errstate(over="ignore", invalid="ignore"):
             for part, where in _cut(block, limit):
-                target = out[where]
-                for member, share in zip(self.members, self._shares, strict=True):
-                    total.add(fetch(member.weights, part, target), share)
-                total.divide_into(target, divisor)
-                if not all_finite(target):
-                    raise self._refuse(part, "the coefficients make it overflow")
+                if not mean.store(out[where], self._terms(fetch, part)):
+                    careful = Mean(out.dtype, out[where].size, self._shares, shortcut=False)
+                    if not careful.store(out[where], self._terms(_fetch_now, part)):
+                        raise self._refuse(part, "the coefficients make it overflow")
+
+    def _terms(self, fetch: Fetch, part: Block) -> Iterator[Sequence[np.ndarray]]:
+        return (fetch(member.weights, part, None) for member in self.members)
 
 
 class Merged(Combined):
@@ -214,9 +214,11 @@ def signatures(weights: Tensors) -> dict[str, str]:
     return weights.signatures() if isinstance(weights, Combined) else weights.digests()
 
 
-def _fetch_now(weights: Tensors, block: Block, scratch: np.ndarray) -> Sequence[np.ndarray]:
-    weights.read_into(block, scratch)
-    return [scratch]
+def _fetch_now(weights: Tensors, block: Block, out: np.ndarray | None) -> Sequence[np.ndarray]:
+    if out is None:
+        return weights.borrow(block)
+    weights.read_into(block, out)
+    return [out]
 
 
 def _fetch_into(out: np.ndarray, fetch: Fetch, member: Member, block: Block) -> None:

@@ -8,6 +8,10 @@ from functools import cache
 
 import numpy as np
 
+MOST_TERMS = 512
+"""The largest count that `narrow` can divide by."""
+
+_SIGN = -(1 << 31)
 _FLOAT16_SCALE = 2.0**-112  # between the exponent biases of float16 and float32
 _SUBNORMAL = np.array([1], np.uint32).view(np.float32)
 
@@ -32,7 +36,7 @@ def widened(values: np.ndarray) -> np.ndarray:
     It is good until this thread next calls into this module.
     """
     half = values.dtype == np.float16
-    if half and not (all_finite(values) and _keeps_subnormals()):
+    if half and not (all_finite(values) and keeps_subnormals()):
         return values.astype(np.float64) * _FLOAT16_SCALE
     room = _scratch(values.size + 1)
     room[0], bits = 0, room[:-1]
@@ -44,29 +48,40 @@ def widened(values: np.ndarray) -> np.ndarray:
     return bits.view(np.float32).reshape(values.shape)
 
 
-def narrow(out: np.ndarray, scaled: np.ndarray) -> np.ndarray:
-    """The reverse of `widened`, to nearest even. Returns the few places that it leaves undone."""
-    half = out.dtype == np.float16
-    room, result = _scratch(out.size + 1), out.view(np.uint16)
-    bits, singles = room[:-1], room[:-1].view(np.float32)
-    np.copyto(singles, scaled, casting="unsafe")
+def narrow(out: np.ndarray, scaled: np.ndarray, terms: int) -> np.ndarray | slice:
+    """Store `scaled / terms` as the reverse of `widened`, rounded to nearest even.
+
+    That goes through float32. Returns the places, usually few, where rounding twice may be wrong.
+    """
+    half, size = out.dtype == np.float16, out.size
+    memory = _scratch(2 * size + 1)
+    room, bits, spare = memory[: size + 1], memory[:size], memory[size + 1 :]
+    singles = bits.view(np.float32)
+    np.divide(scaled, terms, out=singles, dtype=np.float32, casting="unsafe")
     limit = 2.0**16 * _FLOAT16_SCALE if half else np.inf
-    if not (-limit < singles.min() and singles.max() < limit and _keeps_subnormals()):
-        return np.arange(out.size)
-    inexact = singles != scaled
-    np.copyto(result, _top_halves(room), casting="unsafe")
+    if not (-limit < singles.min() and singles.max() < limit and keeps_subnormals()):
+        return slice(None)
     if half:
-        result &= 0x8000
+        np.bitwise_and(bits, _SIGN, out=spare)
         bits <<= 3
-        result |= _top_halves(room).astype(np.uint16)
-    rest = bits.astype(np.uint16)
-    inexact &= rest == 0x8000  # a tie that only the rounding to float32 made
-    rest |= result & 1
-    result += rest > 0x8000
-    return np.flatnonzero(inexact)
+        bits |= spare
+    if scaled.dtype == np.float32:
+        undone: np.ndarray | slice = slice(0)
+    elif terms == 1:
+        undone = np.flatnonzero(bits.astype(np.uint16) == 0x8000)  # the ties
+    else:
+        # A sum of 21 significant bits over a small count is either a tie or well clear of one.
+        np.copyto(spare, scaled.view(np.int64), casting="unsafe")
+        undone = np.flatnonzero(spare != 0)
+    np.right_shift(bits, 16, out=spare)
+    spare &= 1
+    bits += spare
+    bits += 0x7FFF
+    np.copyto(out.view(np.uint16), _top_halves(room), casting="unsafe")
+    return undone
 
 
-def _keeps_subnormals() -> bool:
+def keeps_subnormals() -> bool:
     """A library may have set the processor to take them as zero."""
     return bool(_SUBNORMAL.astype(np.float64).astype(np.float32).view(np.uint32)[0])
 

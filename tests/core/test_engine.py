@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckptstore
 from ckptstore import Average, CkptError, Merge, tensors
-from ckptstore.engine.arithmetic import Sum, all_finite, round_into
+from ckptstore.engine.arithmetic import Mean, all_finite, round_into
 from tests.core.helpers import assert_same_bits, record, scalars
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -55,18 +55,50 @@ def test_16_bit_rounding_is_right_at_and_beside_every_tie(dtype, infinity):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
-@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 def test_every_16_bit_value_is_summed_as_itself(dtype):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     finite = np.isfinite(every.astype(np.float32))
-    total = Sum(every.dtype, every.size)
+    mean = Mean(every.dtype, every.size, [1, 1, 1])
     for values in (every[finite], every, every[finite][:7]):
-        for _ in range(3):
-            total.add([values], 1)
-        total.divide_into(out := np.empty_like(values), 3)
+        out = np.empty_like(values)
+        assert mean.store(out, [[values]] * 3) == (values is not every)
         np.testing.assert_array_equal(out.astype(np.float32), values.astype(np.float32))
     assert all_finite(every[finite])
     assert not any(all_finite(value) for value in every[~finite, None])
+
+
+def rounded(wide, dtype):
+    """To nearest even, by scaling each value so that its last kept bit counts one."""
+    info = ml_dtypes.finfo(dtype)
+    last_bit = np.maximum(np.frexp(wide)[1] - 1, info.minexp) - info.nmant
+    return np.ldexp(np.rint(np.ldexp(wide, -last_bit)), last_bit).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize("shares", [[1] * k for k in (2, 3, 4, 5, 7, 50, 513)] + [[1, 3], [0.1, 2]])
+def test_a_mean_has_the_bits_of_one_taken_in_float64(dtype, shares):
+    dtype, random = np.dtype(dtype), np.random.default_rng(len(shares))
+    info, shape = ml_dtypes.finfo(dtype), (len(shares), 400_000 // len(shares))
+    # Columns at every scale, whose terms are alike, far apart, or zero.
+    top = random.integers(info.minexp - info.nmant, info.maxexp - 11, shape[1])
+    below = random.integers(0, random.choice([1, 3, 14, 30], shape[1]), shape)
+    terms = np.ldexp(random.uniform(-1, 1, shape), top - below).astype(dtype)
+    terms[random.random(shape) < 0.1] = -0.0
+    weighted = [share * row.astype("f8") for share, row in zip(shares, terms, strict=True)]
+    expected = rounded(sum(weighted[1:], weighted[0]) / math.fsum(shares), dtype)
+    out = np.empty(shape[1], dtype)
+    assert Mean(dtype, out.size, shares).store(out, ([row] for row in terms))
+    assert out.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_largest_weights_have_a_mean(store, dtype, count):
+    largest = ml_dtypes.finfo(dtype).max
+    written = [{"w": np.array([largest, -largest, 2 * n], dtype)} for n in range(count)]
+    expected = np.array([largest, -largest, count - 1], dtype)
+    assert_same_bits(Average(record(store, "r", written)).weights, {"w": expected})
 
 
 def test_float16_subnormals_survive_a_processor_that_flushes_them(store):

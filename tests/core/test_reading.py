@@ -34,14 +34,24 @@ def cold(monkeypatch):
 def test_a_cold_read_gives_the_files_bytes(tmp_path, offset):
     data = np.random.default_rng(0).bytes(1_000_003)
     (tmp_path / "file").write_bytes(data)
-    buffers = [memoryview(bytearray(size)) for size in (0, 300_000, 4, 0, 200_001)]
-    got = Folder(tmp_path).read_into("file", offset, buffers, hasattr(os, "O_DIRECT"))
-    assert b"".join(buffers)[:got] == data[offset : offset + 500_005]
+    found = Folder(tmp_path).read("file", offset, 500_005, hasattr(os, "O_DIRECT"))
+    assert found == data[offset : offset + 500_005]
+
+
+def test_memory_is_not_lent_again_while_any_view_of_it_lives(tmp_path):
+    size, folder, kept = 1 << 19, Folder(tmp_path), {}
+    (tmp_path / "file").write_bytes(np.arange(9, dtype="u1").repeat(size))
+    for number in range(9):
+        data = folder.read("file", number * size, size, hasattr(os, "O_DIRECT"))
+        if number % 2:
+            kept[number] = np.frombuffer(data, "u1").reshape(4, -1)[1:, :8].view("u1")
+    assert all((values == number).all() for number, values in kept.items())
 
 
 def test_a_cold_average_is_the_same_and_is_checked(store, cold, tmp_path):
     values = np.random.default_rng(0).random((3, 1_500_001), np.float32)
     history = record(store, "r", [{"w": row} for row in values])
+    np.testing.assert_array_equal(history[1].weights["w"], values[1])
     np.testing.assert_array_equal(Average(history).weights["w"], values.mean(0, "f8").astype("f4"))
     with max(tmp_path.rglob("c.0"), key=os.path.getsize).open("r+b") as shard:
         shard.seek(5_000_000)
@@ -55,10 +65,10 @@ def test_a_slow_disk_is_left_to_the_page_cache(tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(bytes(1 << 20))
     monkeypatch.setattr(direct, "_SAMPLE", 0)
     monkeypatch.setattr(direct, "_FAST", float("inf"))
-    reader, buffers = direct.DirectReader(), [memoryview(bytearray(1 << 20))]
-    if reader.read_into(str(tmp_path / "file"), 0, buffers) is None:
+    reader = direct.DirectReader()
+    if reader.read(str(tmp_path / "file"), 0, 1 << 20) is None:
         pytest.skip("this file system cannot be read directly")
-    assert reader.read_into(str(tmp_path / "file"), 0, buffers) is None
+    assert reader.read(str(tmp_path / "file"), 0, 1 << 20) is None
     assert not direct.is_cold(str(tmp_path / "file")) and not direct.is_cold("no such file")
 
 
@@ -105,3 +115,9 @@ def test_reading_ahead_notices_damage(store, tmp_path, monkeypatch, damage):
     first.write_bytes(changed[damage]) if damage in changed else first.unlink()
     with pytest.raises(DamageError, match="is damaged in 'w'"):
         Average(history).weights.load()
+
+
+def test_tensors_may_be_named_like_the_keys_around_their_list(store):
+    names = ["names", "digests", ',"digests":', ',"names":', '\\","digests":"']
+    history = record(store, "r", [{name: np.float32([n]) for n, name in enumerate(names)}])
+    assert dict(history[0].weights.load()) == {name: n for n, name in enumerate(names)}

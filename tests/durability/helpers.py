@@ -12,7 +12,7 @@ from ckptstore.archive.root import open_storage
 from ckptstore.errors import StorageError
 
 WRITES = ("prepare", "put", "publish", "sync", "delete")
-OPERATIONS = ("get", "read_into", "exists", "children", "documents", "walk", *WRITES)
+OPERATIONS = ("get", "read", "read_into", "exists", "children", "documents", "walk", *WRITES)
 
 
 @cache
