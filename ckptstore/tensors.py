@@ -71,6 +71,8 @@ class Tensors(Mapping[str, np.ndarray]):
     """Further names of tied tensors, each mapped to its name in `specs`."""
     remote = False
     """Whether reads wait on a network, so that it pays to issue many at once."""
+    footprint = 1
+    """About how many blocks of memory the reading of one block takes."""
 
     @abstractmethod
     def read_into(self, block: Block, out: np.ndarray) -> None:

@@ -122,7 +122,7 @@ class StoredPart(Tensors):
         self._contents, self._name = contents, name
         self._first = contents.use(name, lambda packed: packed, ())
         self.specs, self.aliases = self._first.specs, self._first.aliases
-        self.remote = self._first.remote
+        self.remote, self.footprint = self._first.remote, self._first.footprint
 
     @property
     def cold(self) -> bool:

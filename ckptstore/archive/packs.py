@@ -136,6 +136,7 @@ class Packed(Tensors):
         self.packs, self.aliases = packs, aliases or {}
         self.specs, self._owners = _merge(tuple(pack.layout for pack in packs))
         self.remote = any(pack.shards.storage.remote for pack in packs)
+        self.footprint = 2 if any(pack.shards.compressed for pack in packs) else 1
 
     @property
     def cold(self) -> bool:

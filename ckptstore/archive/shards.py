@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -133,10 +133,7 @@ class Shards:
         size = self.chunk_bytes
         for chunks, before, count in self._by_shard(start, length):
             offset = chunks.start % self.per_shard * (size + _CRC)
-            wanted = len(chunks) * (size + _CRC)
-            with self._present(chunks.start) as key:
-                data = self.storage.read(key, offset, wanted, self.cold)
-            self._require_length(chunks, len(data), wanted)
+            data = self._read_range(chunks, offset, len(chunks) * (size + _CRC), self.cold)
             rows = np.frombuffer(data, np.uint8).reshape(len(chunks), -1)
             matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
             self._check(chunks, rows[:, size:].tobytes(), matched)
@@ -199,15 +196,17 @@ class Shards:
         parts = [out[max(at, 0) : at + size] for at in range(-before, len(out), size)]
         *buffers, last = _with_trailers(parts, trailers)
         offset = chunks.start % self.per_shard * (size + _CRC)
-        self._read_whole(chunks, offset, [head, *buffers, tail, last])
+        got = self._read_shard(chunks.start, offset, [head, *buffers, tail, last])
+        self._require_length(chunks, got, len(chunks) * (size + _CRC))
         self._check(chunks, trailers, crcs.match(bytes(trailers), size, head, out, tail))
 
     def _read_compressed(self, chunks: range, before: int, out: memoryview) -> None:
         first, skipped = chunks.start, chunks.start % self.per_shard
-        stored = [_scratch(self.sizes[chunk]) for chunk in chunks]
-        trailers = _scratch(_CRC * len(chunks))
         offset = self._ends[first] - self._ends[first - skipped] + skipped * _CRC
-        self._read_whole(chunks, offset, _with_trailers(stored, trailers))
+        edges = [0, *accumulate(self.sizes[chunk] + _CRC for chunk in chunks)]
+        data = self._read_range(chunks, offset, edges[-1])
+        stored = [data[start : stop - _CRC] for start, stop in pairwise(edges)]
+        trailers = b"".join(data[stop - _CRC : stop] for stop in edges[1:])
         self._check(chunks, trailers, crcs.of_each(stored) == trailers)
         size = len(chunks) * self.chunk_bytes
         decoded = out if len(out) == size else _scratch(size)
@@ -217,9 +216,11 @@ class Shards:
         if decoded is not out:
             out[:] = decoded[before : before + len(out)]
 
-    def _read_whole(self, chunks: range, offset: int, buffers: list[memoryview]) -> None:
-        got = self._read_shard(chunks.start, offset, buffers)
-        self._require_length(chunks, got, sum(map(len, buffers)))
+    def _read_range(self, chunks: range, offset: int, size: int, cold: bool = False) -> memoryview:
+        with self._present(chunks.start) as key:
+            data = self.storage.read(key, offset, size, cold)
+        self._require_length(chunks, len(data), size)
+        return data
 
     def _require_length(self, chunks: range, got: int, wanted: int) -> None:
         if got < wanted:

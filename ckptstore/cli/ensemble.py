@@ -42,6 +42,9 @@ def command(
     Example:
       ckpt ensemble --strategy cs -k 5 -o better.keras
     """
+    from ckptstore.cli import heap
+
+    heap.share_between_threads()
     recipe = store.ensemble(strategy, runs, **settings, **options)
     members = recipe.checkpoints
     if not runs:

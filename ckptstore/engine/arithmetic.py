@@ -1,7 +1,7 @@
 """Sums in float64 of flat arrays of any floating type, and their one rounding back to it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def all_finite(values: np.ndarray) -> bool:
 
 
 def _add(sums: np.ndarray, arrays: Sequence[np.ndarray], share: float, first: bool) -> None:
-    for total, values in laid_on(sums, arrays):
+    for total, values in laid_on(sums, _tiles(arrays)):
         if values.itemsize == 2:
             values = halves.widened(values)
         if first:
@@ -69,6 +69,12 @@ def _add(sums: np.ndarray, arrays: Sequence[np.ndarray], share: float, first: bo
             np.add(total, values, out=total, dtype=total.dtype, casting="unsafe")
         else:
             total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
+
+
+def _tiles(arrays: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    for array in arrays:
+        rows = max(1, _TILE // math.prod(array.shape[1:]))
+        yield from (array[at : at + rows] for at in range(0, len(array), rows))
 
 
 def _divide(total: np.ndarray, divisor: float, out: np.ndarray) -> np.ndarray:

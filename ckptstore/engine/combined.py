@@ -51,6 +51,7 @@ class Combined(Tensors):
         self._latest = members[latest]
         self.specs, self.aliases = self._latest.weights.specs, self._latest.weights.aliases
         self.remote = any(member.weights.remote for member in members)
+        self.footprint = 1 + sum(member.weights.footprint for member in members)
 
     @abstractmethod
     def _limit(self, dtype: np.dtype) -> int:
@@ -96,9 +97,9 @@ class Combined(Tensors):
         if not self.remote:
             yield _fetch_now
             return
-        nested = any(isinstance(member.weights, Combined) for member in self.members)
+        largest = max(member.weights.footprint for member in self.members)
         reads = chain.from_iterable(map(self._reads, blocks))
-        window, threads = (3, 3) if nested else (_READS_AHEAD, _READING_THREADS)
+        window, threads = (max(1, n // largest) for n in (_READS_AHEAD, _READING_THREADS))
         values = ordered_map(lambda read: read[0].borrow(read[1]), reads, window, threads=threads)
         with closing(values):
             yield lambda *_: next(values)

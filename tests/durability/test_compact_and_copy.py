@@ -78,7 +78,7 @@ def test_chains_are_bounded_and_pruning_frees_their_links(store):
         shards_read[-1].add(arguments[0])
         return proceed()
 
-    for checkpoint in intercepted(store.location, hook, ["read_into"]).history():
+    for checkpoint in intercepted(store.location, hook, ["read"]).history():
         shards_read.append(set())
         checkpoint.weights.load()
     assert max(map(len, shards_read)) == LONGEST_CHAIN + 1

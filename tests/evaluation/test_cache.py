@@ -62,13 +62,17 @@ def test_predictions_beyond_the_memory_budget_come_back_from_the_store(
 
 def test_ten_values_of_k_read_under_half_of_what_ten_averages_do(store, val, meter, monkeypatch):
     record(store, "a", val, epochs=12)
-    read, read_into = [], StoredPart.read_into
+    read = []
 
-    def counted(self, block, out):
-        read.extend([length(block)] * (block[0].name == "w"))
-        read_into(self, block, out)
+    def counted(method):
+        def call(self, block, *out):
+            read.extend([length(block)] * (block[0].name == "w"))
+            return method(self, block, *out)
 
-    monkeypatch.setattr(StoredPart, "read_into", counted)
+        return call
+
+    for name in ("read_into", "borrow"):
+        monkeypatch.setattr(StoredPart, name, counted(getattr(StoredPart, name)))
     ks = range(2, 12)
     for strategy in ("cs", "swa"):
         read.clear()
