@@ -1,7 +1,6 @@
 """A live model's weights, as views of its memory, and its blueprint."""
 
 import json
-import math
 import warnings
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -18,7 +17,7 @@ from ckptstore.models.keras.losses import loss_facts
 from ckptstore.tensors import Arrays, Tensors
 
 _BACKEND = keras.backend.backend()
-_LARGE = 1 << 17  # elements; below this, a copy costs less than the operations that avoid it
+_LARGE = 1 << 15  # elements; below this, a copy costs less than the operation that avoids it
 
 
 def capture(model: keras.Layer) -> Capture:
@@ -54,8 +53,12 @@ def view(value: Any) -> np.ndarray:
     if _BACKEND == "tensorflow":
         # Reading a variable shares its buffer, whereas `numpy()` copies it. So does reading one
         # that has had sparse updates, as an embedding has, unless it is told not to.
-        if type(tensor).__name__ == "ResourceVariable" and math.prod(value.shape) >= _LARGE:
-            return np.asarray(tensor.read_value_no_copy())
+        if type(tensor).__name__ == "ResourceVariable":
+            from tensorflow import raw_ops  # the variable's own methods take twice as long
+
+            if tensor.shape.num_elements() >= _LARGE:
+                raw_ops.DisableCopyOnRead(resource=tensor.handle)
+            return np.asarray(raw_ops.ReadVariableOp(resource=tensor.handle, dtype=tensor.dtype))
         return np.asarray(tensor.value() if hasattr(tensor, "read_value") else tensor)
     if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
         raise CkptError(
