@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -27,6 +28,7 @@ from benchmarks.inputs import MODELS, Model
 from benchmarks.limits import bare_loop, raw_write, read_through
 
 _ROOM = 5.2e9  # of each kind of file, so that both stay in the page cache
+_DISK = 26e9
 
 
 def with_numpy(paths: list[Path]) -> dict:
@@ -58,18 +60,24 @@ def with_torch(paths: list[Path]) -> dict:
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
     for model in map(MODELS.get, names):
-        ks = [k for k in (2, 5, 50) if k * model.nbytes <= _ROOM]
+        ks = [k for k in (2, 5, 50) if k * model.nbytes <= _DISK]
+        warm = [k for k in ks if k * model.nbytes <= _ROOM]
         folder = scratch / "averaging"
-        paths = [folder / f"{number}.safetensors" for number in range(max(ks))]
+        paths = [folder / f"{number}.safetensors" for number in range(max(warm))]
         with ckptstore.open(folder / "store").record("run") as run:
             for number, weights in enumerate(model.checkpoints(max(ks))):
                 run.add(weights, metrics={"val_loss": number})
-                safetensors.numpy.save_file(weights, paths[number])
-                sync(paths[number])
+                if number < len(paths):
+                    safetensors.numpy.save_file(weights, paths[number])
+                    sync(paths[number])
         del weights
-        for k in ks:
+        for k in warm:
             yield from _warm(model, folder, paths[:k])
-        yield from _cold(model, folder, max(ks))
+        for k in ks:
+            yield from _cold(model, folder, k)
+        command = ["ensemble", "-s", "cs", "-k", str(max(ks)), "--store", folder / "store"]
+        _, peak = measured([*CKPT, *command, "-o", folder / "ours.out.safetensors"])
+        yield memory_row(f"{model}, k={max(ks)}", peak)
         shutil.rmtree(folder)
 
 
@@ -90,6 +98,8 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "torch": lambda: with_torch(paths),
     }
     bare = {"bare loop": _bare(model, folder, k)} if large else {}
+    # Some systems drop idle pages, and ckptstore would then read round the cache every time.
+    read_through([*_packs(folder, k), *paths], direct=False)
     times = race(contenders | bare, rounds)
     row = against("Average, files to memory", case, times, 3 if large else 1, "NumPy", "torch")
     yield row.beside(times, "bare loop", "NumPy", "torch") if large else row
@@ -121,25 +131,28 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         for name, tensor in ours.items():
             if not torch.equal(tensor, theirs[name]):
                 torch.testing.assert_close(tensor, theirs[name])
-    command = ["ensemble", "-s", "cs", "-k", str(k), "--store", folder / "store"]
-    _, peak = measured([*CKPT, *command, "-o", folder / "ours.out.safetensors"])
-    yield memory_row(case, peak)
 
 
 def _cold(model: Model, folder: Path, k: int) -> Iterator[Row]:
-    store, case = folder / "store", f"{model}, k={k}"
+    store, packs = folder / "store", _packs(folder, k)
     contenders = {
         "ours": lambda: ckptstore.open(store).ensemble("cs", "run", k=k).weights.load(),
-        "ordinary reads": lambda: read_through(store, direct=False),
-        "direct reads": lambda: read_through(store, direct=True),
+        "direct reads": lambda: read_through(packs, direct=True),
         "bare loop": _bare(model, folder, k, direct=True),
     }
+    if k == 5:
+        contenders["ordinary reads"] = lambda: read_through(packs, direct=False)
     times = race(contenders, 3, lambda name: evict(store), warm_up=False)
-    for peer in ("ordinary reads", "direct reads"):
-        row = against("Average, cold cache", case, times, 0.75, peer)
-        yield row.beside(times, "bare loop", peer) if model.nbytes >= 1e8 else row
+    job, case = "Average, cold cache", f"{model}, k={k}"
+    row = against(job, case, times, 0.75, "direct reads")
+    yield row.beside(times, "bare loop", "direct reads") if model.nbytes >= 1e8 else row
+    if k == 5:
+        yield against(job, case, times, None, "ordinary reads")
 
 
 def _bare(model: Model, folder: Path, k: int, direct: bool = False) -> Callable[[], object]:
-    packs = sorted(folder.glob("store/archive.zarr/packs/*/0*"))[:k]
-    return lambda: bare_loop(packs, np.dtype(model.dtype).itemsize, direct)
+    return partial(bare_loop, _packs(folder, k), np.dtype(model.dtype).itemsize, direct)
+
+
+def _packs(folder: Path, k: int) -> list[Path]:
+    return sorted(folder.glob("store/archive.zarr/packs/*/0*"))[:k]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
@@ -52,6 +53,14 @@ def _transformer(words: int, places: int, width: int, layers: int) -> list[Shape
     return [(words, width), (places, width), *block * layers, (width,), (width,)]
 
 
+def _unet(widths: list[int]) -> list[Shape]:
+    shapes: list[Shape] = []
+    for inputs, width in pairwise([4, *widths, *widths[::-1]]):
+        for before in (inputs, width, width):
+            shapes += [(width, before, 3, 3), (width, 640), *[(width,)] * 3]
+    return shapes
+
+
 _CIFAR = [(3, 3, 3, 64), (64,), (3, 3, 64, 128), (128,), (3, 3, 128, 256), (256,)]
 _CIFAR += [(4096, 512), (512,), (512, 10), (10,)]
 _SMOL = [(576, 576), (192, 576), (576,)] * 2 + [(1536, 576), (1536, 576), (576, 1536)]
@@ -66,8 +75,7 @@ MODELS = {
     "half": Model("BERT-base float16", np.float16, _transformer(30522, 512, 768, 12)),
     "tiny": Model("5,000 tiny tensors", np.float32, [(16, 16)] * 5000),
     "huge": Model("one tensor", np.float32, [(500_000, 1000)]),
+    "recommender": Model("recommender", np.float32, [(9973 * n, 37) for n in range(1, 20)]),
     # Kept out of all tuning, to show whether the tuning carries over.
-    "untuned": Model(
-        "recommender (not tuned on)", np.float32, [(9973 * n, 37) for n in range(1, 20)]
-    ),
+    "untuned": Model("U-Net (not tuned on)", np.float32, _unet([168, 336, 504, 672])),
 }

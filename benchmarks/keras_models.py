@@ -9,6 +9,23 @@ import numpy as np
 from benchmarks.inputs import MODELS
 
 
+@keras.saving.register_keras_serializable("benchmarks")
+class Bank(keras.Layer):
+    """Many tensors that change at every step. With a layer for each, tracing takes minutes."""
+
+    def __init__(self, shapes: list, **options) -> None:
+        super().__init__(**options)
+        self.held = [self.add_weight(shape, trainable=False) for shape in shapes]
+
+    def call(self, x):
+        for tensor in self.held:
+            tensor.assign(tensor + 1e-3)
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
 def build(name: str) -> tuple[keras.Model, tuple[np.ndarray, np.ndarray]]:
     """A compiled model and one small batch for it."""
     images = np.random.default_rng(0).random((2, 32, 32, 3), np.float32), np.array([0, 1])
@@ -18,6 +35,10 @@ def build(name: str) -> tuple[keras.Model, tuple[np.ndarray, np.ndarray]]:
         from examples.cifar10.cifar import network
 
         model = network()
+    elif name == "tiny":
+        banks = [Bank(MODELS[name].shapes[start::50]) for start in range(50)]
+        head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2)]
+        model = keras.Sequential([keras.Input((32, 32, 3)), *banks, *head])
     else:  # stock layers that hold the right tensors, and cost little to run
         x, dtype = keras.Input((1,), dtype="int32"), np.dtype(MODELS[name].dtype).name
         tables = [

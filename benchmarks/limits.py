@@ -19,13 +19,15 @@ def bare_loop(packs: list[Path], itemsize: int, direct: bool = False) -> list[np
     """Read, take CRCs, sum in float64, divide and store: the least that NumPy must do.
 
     It reads no metadata and refuses nothing. 16-bit values are only widened and narrowed as whole
-    numbers, which costs less than any true conversion.
+    numbers, which costs less than any true conversion. A pair is summed in float32, as ours is.
     """
+    wide = "f4" if len(packs) == 2 else "f8"
 
     def average(shard: str) -> np.ndarray:
         kind = np.dtype("f4" if itemsize == 4 else "u2")
         result = np.empty((packs[0] / shard).stat().st_size // itemsize, kind)
-        buffers = np.frombuffer(_huge_pages(), kind)[:_STEP], np.empty(_STEP, "u4"), np.empty(_STEP)
+        buffers = [np.frombuffer(_huge_pages(), kind)[:_STEP]]
+        buffers += [np.empty(_STEP, "u4"), np.empty(_STEP, wide)]
         with ExitStack() as stack, np.errstate(all="ignore"):
             files = [stack.enter_context(_opened(pack / shard, direct)) for pack in packs]
             for at in range(0, result.size, _STEP):
@@ -52,7 +54,7 @@ def bare_loop(packs: list[Path], itemsize: int, direct: bool = False) -> list[np
         return list(pool.map(average, [shard.name for shard in packs[0].glob("c.*")]))
 
 
-def read_through(folder: Path, direct: bool) -> None:
+def read_through(places: list[Path], direct: bool) -> None:
     """Large sequential reads, several files at a time; `direct` ones go round the page cache."""
 
     def read(paths: list[Path]) -> None:
@@ -62,7 +64,7 @@ def read_through(folder: Path, direct: bool) -> None:
                 while file.readinto(buffer) == len(buffer):
                     pass
 
-    paths = sorted(files_under(folder), key=os.path.getsize)
+    paths = sorted((file for place in places for file in files_under(place)), key=os.path.getsize)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(read, (paths[start::4] for start in range(4))))
 

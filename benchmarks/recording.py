@@ -37,6 +37,11 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
         shutil.rmtree(folder)
 
 
+def _is_slow(arrays: list[np.ndarray]) -> bool:
+    """Whether the peers take seconds over each checkpoint."""
+    return len(arrays) > 1000 or sum(array.nbytes for array in arrays) > 1e9
+
+
 def _empty(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -56,16 +61,16 @@ def _training(case: str, model: keras.Model, batch: tuple, folder: Path) -> Iter
     model.fit(*batch, verbose=0)
     arrays = model.get_weights()
     nbytes, copies = sum(array.nbytes for array in arrays), [array.copy() for array in arrays]
-    idle, epochs = 0.2 + nbytes / 4e8, _EPOCHS if nbytes < 1e9 else 3
+    idle, epochs = 0.2 + nbytes / 4e8, 3 if _is_slow(arrays) else _EPOCHS
     least: Times = {"copy": [], "raw write": []}
     pause = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: time.sleep(idle))
-    blocked: Times = {name: [] for name in callbacks}
+    blocked: Times = {name: [] for name in callbacks if name != "nothing"}
     added: Times = {name: [] for name in callbacks}
     for _ in range(3):
-        for name, make in callbacks.items():
+        for name in blocked:
             _empty(folder)
-            spent = _time_hooks(callback := make())
-            model.fit(*batch, epochs=4, callbacks=[pause, callback], verbose=0)
+            spent = _time_hooks(callback := callbacks[name]())
+            model.fit(*batch, epochs=min(4, epochs), callbacks=[pause, callback], verbose=0)
             blocked[name].append(median(spent[1:]))
         least["copy"].append(seconds(lambda: list(map(np.copyto, copies, arrays))))
         least["raw write"].append(seconds(lambda: raw_write(folder / "raw", arrays)))
@@ -135,7 +140,7 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
             (folder / "raw").unlink(missing_ok=True)
             change(contender)
 
-        times = race(contenders, 7 if MODELS[name].nbytes < 3e8 else 3, before)
+        times = race(contenders, 3 if _is_slow(arrays) else 7, before)
     raw()
     job = "Checkpoint durably on disk"
     yield against(job, case, times, 2, "Orbax")
@@ -155,7 +160,7 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
         "raw read and assign": read_and_assign,
         "ours": lambda: ckptstore.Average(store.history("run").last()).load_into(model),
     }
-    times = race(contenders, 5)
+    times = race(contenders, 3 if _is_slow(arrays) else 5)
     for restore in contenders.values():
         model.set_weights([np.zeros_like(array) for array in arrays])
         restore()
