@@ -1,8 +1,8 @@
 """CRC32C of chunks, one by one or end to end."""
 
 import struct
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 
 from ckptstore.archive.storage import Bytes
 
@@ -52,6 +52,11 @@ def _shifts(length: int) -> list[list[int]]:
 
 
 def _crc(data: Bytes, before: int = 0) -> int:
+    return _crc32c()(data, before)
+
+
+@cache
+def _crc32c() -> Callable[[Bytes, int], int]:
     from crc32c import crc32c  # slow to import, and listing needs none
 
-    return crc32c(data, before)
+    return crc32c

@@ -136,6 +136,7 @@ class Packed(Tensors):
         self.packs, self.aliases = packs, aliases or {}
         self.specs, self._owners = _merge(tuple(pack.layout for pack in packs))
         self.remote = any(pack.shards.storage.remote for pack in packs)
+        self._dtypes = [pack.layout.dtype for pack in packs]
         self.footprint = 2 if any(pack.shards.compressed for pack in packs) else 1
 
     @property
@@ -162,7 +163,7 @@ class Packed(Tensors):
     def _sole_pack(self, block: Block) -> Pack | None:
         """The pack that holds the whole block, if one does."""
         first = self.owner(block[0].name)
-        alone = all(pack is first or pack.layout.dtype != first.layout.dtype for pack in self.packs)
+        alone = self._dtypes.count(first.layout.dtype) == 1
         return first if alone or all(self.owner(name) is first for name, _, _ in block) else None
 
     def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:

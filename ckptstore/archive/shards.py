@@ -4,12 +4,11 @@ Going round zarr-python makes reads several times faster. Tests hold the bytes t
 and tensorstore.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate, islice, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +17,8 @@ from ckptstore.archive.storage import Bytes, Storage
 from ckptstore.errors import DamageError
 from ckptstore.parallel import THREADS, for_each, ordered_map
 from ckptstore.tensors import laid_on
+
+Result = TypeVar("Result")
 
 # A read is rounded out to whole chunks, so they are small beside a block. A compressed chunk
 # is larger because each one carries its own tables.
@@ -138,8 +139,13 @@ class Shards:
             matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
             self._check(chunks, rows[:, size:].tobytes(), matched)
             whole, last = divmod(before + count, size)
-            parts = [rows[0, before : min(size, before + count)], rows[1:whole, :size]]
-            yield from (part for part in [*parts, rows[max(whole, 1) :, :last]] if part.size)
+            first = 1 if before else 0
+            if before:
+                yield rows[0, before : min(size, before + count)]
+            if whole > first:
+                yield rows[first:whole, :size]
+            if last and whole >= first:
+                yield rows[whole, :last]
 
     @cached_property
     def cold(self) -> bool:
@@ -164,7 +170,9 @@ class Shards:
             expected = self._index(sizes)
             found = _scratch(len(expected) + 1)
             try:
-                got = self._read_shard(first, sum(sizes) + _CRC * len(sizes), [found])
+                got = self._ask(
+                    self.storage.read_into, first, sum(sizes) + _CRC * len(sizes), [found]
+                )
                 if found[:got] != expected:
                     raise DamageError(f"{self._key(first)} has a damaged index")
             except DamageError as error:
@@ -196,7 +204,7 @@ class Shards:
         parts = [out[max(at, 0) : at + size] for at in range(-before, len(out), size)]
         *buffers, last = _with_trailers(parts, trailers)
         offset = chunks.start % self.per_shard * (size + _CRC)
-        got = self._read_shard(chunks.start, offset, [head, *buffers, tail, last])
+        got = self._ask(self.storage.read_into, chunks.start, offset, [head, *buffers, tail, last])
         self._require_length(chunks, got, len(chunks) * (size + _CRC))
         self._check(chunks, trailers, crcs.match(bytes(trailers), size, head, out, tail))
 
@@ -217,8 +225,7 @@ class Shards:
             out[:] = decoded[before : before + len(out)]
 
     def _read_range(self, chunks: range, offset: int, size: int, cold: bool = False) -> memoryview:
-        with self._present(chunks.start) as key:
-            data = self.storage.read(key, offset, size, cold)
+        data = self._ask(self.storage.read, chunks.start, offset, size, cold)
         self._require_length(chunks, len(data), size)
         return data
 
@@ -231,14 +238,10 @@ class Shards:
         if not matched or trailers != self.crcs[chunks.start * _CRC : chunks.stop * _CRC]:
             raise DamageError(f"{self._key(chunks.start)} fails its checksum")
 
-    def _read_shard(self, chunk: int, offset: int, buffers: list[memoryview]) -> int:
-        with self._present(chunk) as key:
-            return self.storage.read_into(key, offset, buffers)
-
-    @contextmanager
-    def _present(self, chunk: int) -> Iterator[str]:
+    def _ask(self, read: Callable[..., Result], chunk: int, *arguments: Any) -> Result:
+        """Read from the shard that holds a chunk."""
         try:
-            yield self._key(chunk)
+            return read(self._key(chunk), *arguments)
         except FileNotFoundError:
             raise DamageError(f"{self._key(chunk)} is missing") from None
 

@@ -73,8 +73,7 @@ def _add(sums: np.ndarray, arrays: Sequence[np.ndarray], share: float, first: bo
 
 def _tiles(arrays: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
     for array in arrays:
-        rows = max(1, _TILE // math.prod(array.shape[1:]))
-        yield from (array[at : at + rows] for at in range(0, len(array), rows))
+        yield from np.array_split(array, -(-array.size // _TILE)) if array.size > _TILE else [array]
 
 
 def _divide(total: np.ndarray, divisor: float, out: np.ndarray) -> np.ndarray:
