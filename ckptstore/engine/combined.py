@@ -27,7 +27,7 @@ from ckptstore.tensors import (
 
 _SUMMED_AT_ONCE = 1 << 19
 _MERGED_AT_ONCE = 1 << 17
-_MERGE_BYTES = 4 * BLOCK_BYTES
+_MERGE_BYTES = 2 * BLOCK_BYTES
 # From a bucket. Each read holds a block. With fewer threads than that, each goes on to another read
 # without waiting for the oldest; otherwise requests fall into waves, and the line idles in between.
 _READS_AHEAD, _READING_THREADS = 14, 10
@@ -178,7 +178,9 @@ class Merged(Combined):
         self._function = function
 
     def _limit(self, dtype: np.dtype) -> int:
-        return max(1024, _MERGE_BYTES // (len(self.members) * dtype.itemsize))
+        # From a disk several threads hold this much each. From a bucket only one does.
+        held = _MERGE_BYTES * (2 if self.remote else 1)
+        return max(1024, held // (len(self.members) * dtype.itemsize))
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         count = len(self.members)
