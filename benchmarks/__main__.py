@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
@@ -29,13 +30,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # time start-up as users meet it
 results = args.scratch / "benchmarks"
 results.mkdir(parents=True, exist_ok=True)
-for job in args.jobs or JOBS:
-    rows = []
-    with tempfile.TemporaryDirectory(dir=args.scratch.resolve()) as scratch:
-        for row in importlib.import_module(f"benchmarks.{job}").rows(Path(scratch), args.models):
-            print(row.job, *row.cells(), sep=" | ", file=sys.stderr)
-            rows.append(asdict(row))
-            (results / f"{job}.json").write_text(json.dumps(rows))
+*earlier, job = args.jobs or JOBS
+for other in earlier:  # in processes of their own, since TensorFlow never gives memory back
+    command = [sys.executable, "-m", "benchmarks", other, "--scratch", args.scratch]
+    subprocess.run([*command, "--models", *args.models], stdout=subprocess.DEVNULL, check=True)
+rows = []
+with tempfile.TemporaryDirectory(dir=args.scratch.resolve()) as scratch:
+    for row in importlib.import_module(f"benchmarks.{job}").rows(Path(scratch), args.models):
+        print(row.job, *row.cells(), sep=" | ", file=sys.stderr)
+        rows.append(asdict(row))
+        (results / f"{job}.json").write_text(json.dumps(rows))
 
 # Jobs that were not run now keep their last results.
 saved = [results / f"{job}.json" for job in JOBS]

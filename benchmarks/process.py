@@ -13,6 +13,8 @@ from benchmarks.harness import CKPT, Row, against, measured, memory_row, race, r
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
 
+_COMPARED = 1 << 22  # elements at a time: the comparison takes many times their memory
+
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
     for name in names:
@@ -47,6 +49,6 @@ def _ensemble(name: str, folder: Path) -> Iterator[Row]:
     found = keras.saving.load_model(ours).get_weights()
     model.load_weights(theirs)
     for a, b in zip(found, model.get_weights(), strict=True):
-        np.testing.assert_allclose(
-            a.astype("f4"), b.astype("f4"), rtol=0.01 if a.itemsize == 2 else 0
-        )
+        for at in range(0, a.size, _COMPARED):
+            mine, other = (x.reshape(-1)[at : at + _COMPARED].astype("f4") for x in (a, b))
+            np.testing.assert_allclose(mine, other, rtol=0.01 if a.itemsize == 2 else 0)
