@@ -47,7 +47,7 @@ def test_listing_a_run_does_not_depend_on_the_rest_of_the_store(new_location):
         store.history("run")
         watched, work = metered(store.location)
         assert len(watched.history("run")) == 3
-        return work
+        return sorted(work)  # a bucket is asked for the root and the listing together
 
     alone = cost()
     for number in range(4):
