@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -17,7 +18,6 @@ from ckptstore.models.keras.losses import loss_facts
 from ckptstore.tensors import Arrays, Tensors
 
 _BACKEND = keras.backend.backend()
-_LARGE = 1 << 15  # elements; below this, a copy costs less than the operation that avoids it
 
 
 def capture(model: keras.Layer) -> Capture:
@@ -38,12 +38,24 @@ def weights_of(model: keras.Layer) -> Tensors:
 
 
 def _as_tensors(variables: dict[str, Any]) -> Tensors:
-    return Arrays({name: view(value) for name, value in variables.items()}, {})
+    return Arrays(dict(zip(variables, _views(variables.values()), strict=True)), {})
 
 
 def view(value: Any) -> np.ndarray:
     """A variable or tensor as an array: its own memory if that is on the CPU, else a copy."""
-    tensor = value.value if isinstance(value, keras.Variable) else value
+    return _views([value])[0]
+
+
+def _views(values: Iterable[Any]) -> list[np.ndarray]:
+    tensors = [value.value if isinstance(value, keras.Variable) else value for value in values]
+    if _BACKEND == "tensorflow":
+        from ckptstore.models.keras.tf_variables import read_together
+
+        tensors = read_together(tensors)
+    return list(map(_as_array, tensors))
+
+
+def _as_array(tensor: Any) -> np.ndarray:
     if isinstance(tensor, np.ndarray):
         return tensor
     if _BACKEND == "torch":
@@ -51,14 +63,6 @@ def view(value: Any) -> np.ndarray:
             return tensor.detach().numpy()
         return keras.ops.convert_to_numpy(tensor)
     if _BACKEND == "tensorflow":
-        # Reading a variable shares its buffer, whereas `numpy()` copies it. So does reading one
-        # that has had sparse updates, as an embedding has, unless it is told not to.
-        if type(tensor).__name__ == "ResourceVariable":
-            from tensorflow import raw_ops  # the variable's own methods take twice as long
-
-            if tensor.shape.num_elements() >= _LARGE:
-                raw_ops.DisableCopyOnRead(resource=tensor.handle)
-            return np.asarray(raw_ops.ReadVariableOp(resource=tensor.handle, dtype=tensor.dtype))
         return np.asarray(tensor.value() if hasattr(tensor, "read_value") else tensor)
     if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
         raise CkptError(
