@@ -14,7 +14,7 @@ import numpy as np
 from ckptstore.archive import direct
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError
-from ckptstore.syncing import sync_file, sync_folder
+from ckptstore.syncing import EagerFile, sync_file, sync_folder
 
 _STAGING = ".staging"
 _STAGING_LIFE = 24 * 3600
@@ -104,12 +104,8 @@ class Folder:
         with self._explained("write to"):
             with suppress(FileExistsError):
                 os.mkdir(os.path.dirname(path))
-            with open(path, "wb") as file:
-                if hasattr(os, "writev"):
-                    written = os.writev(file.fileno(), buffers)
-                    buffers = _after(written, buffers)
-                file.writelines(buffers)
-                file.flush()
+            with EagerFile(path) as file:
+                file.write_all(buffers)
                 sync_file(file.fileno())
 
     def publish(self, folder: str, document: bytes) -> bool:
@@ -182,12 +178,3 @@ class Folder:
             raise StorageError(
                 f"cannot {action} the store {self.location}: {error.strerror}. {remedy}"
             ) from error
-
-
-def _after(written: int, buffers: Sequence[Bytes]) -> list[Bytes]:
-    """What is left of the buffers after a write that may have been short."""
-    for index, buffer in enumerate(buffers):
-        if written < len(buffer):
-            return [buffer[written:], *buffers[index + 1 :]]
-        written -= len(buffer)
-    return []

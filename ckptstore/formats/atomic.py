@@ -6,19 +6,16 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from ckptstore.errors import CkptError, StorageError, some
-from ckptstore.syncing import sync_file, sync_folder
+from ckptstore.syncing import EagerFile, sync_file, sync_folder
 
 MANIFEST = ".ckptstore-export.json"
 """Lists what an export put in a folder: all that a later export may remove."""
 
-_SYNC_BYTES = 4 << 20
 _TEMPORARY = re.compile(r"\.ckpt-tmp-(\d+)-[0-9a-f]{8}-")
 
 
@@ -66,38 +63,7 @@ def replacing_folder(path: str | PathLike[str]) -> Iterator[Path]:
 
 
 def open_output(path: Path) -> io.BufferedWriter:
-    """A file that goes to the disk while it is written, so that the final sync is short."""
-    return io.BufferedWriter(_EagerFile(path), 256 << 10)
-
-
-class _EagerFile(io.FileIO):
-    """Keeps one sync under way in the background for as long as there is writing."""
-
-    def __init__(self, path: Path) -> None:
-        self._pool, self._unsynced = ThreadPoolExecutor(1, "ckptstore-sync"), 0
-        self._syncing: Future[None] | None = None
-        super().__init__(path, "w")
-
-    def write(self, data: Any) -> int:
-        count = super().write(data)
-        self._unsynced += count
-        if self._unsynced >= _SYNC_BYTES and (self._syncing is None or self._syncing.done()):
-            self._raise_failed_sync()
-            self._unsynced = 0
-            with suppress(RuntimeError):  # no thread starts once the interpreter is ending
-                self._syncing = self._pool.submit(os.fsync, self.fileno())
-        return count
-
-    def close(self) -> None:
-        self._pool.shutdown()
-        super().close()
-        self._raise_failed_sync()
-
-    def _raise_failed_sync(self) -> None:
-        """The system reports a failed write to one sync only, so none may go unheard."""
-        syncing, self._syncing = self._syncing, None
-        if syncing:
-            syncing.result()
+    return io.BufferedWriter(EagerFile(path), 256 << 10)
 
 
 @contextmanager

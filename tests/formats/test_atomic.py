@@ -14,6 +14,7 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.formats import atomic
 from ckptstore.formats.base import SavedModel
+from ckptstore.syncing import EagerFile
 from ckptstore.tensors import Spec, Tensors
 from tests.formats.helpers import ENDINGS, load, save
 
@@ -45,14 +46,14 @@ def test_a_refusal_in_mid_stream_leaves_the_old_file(tmp_path, ending, error):
 
 @pytest.mark.parametrize("ending", [*ENDINGS, ".keras"])
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch, ending):
-    write = atomic._EagerFile.write
+    write = EagerFile.write
 
     def fill_up(self, data):
         if self.tell() > 1 << 20:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(self, data)
 
-    monkeypatch.setattr(atomic._EagerFile, "write", fill_up)
+    monkeypatch.setattr(EagerFile, "write", fill_up)
     path = tmp_path / f"m{ending}"
     path.write_text("old")
     with pytest.raises(StorageError, match="No space left"):
