@@ -17,7 +17,7 @@ from ckptstore.recipes.vote import Vote
 from ckptstore.scoring.holdout import Holdout
 
 if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
+    from importlib.metadata import Distribution, EntryPoint
 
 GROUP = "ckptstore.strategies"
 # Options of `ensemble` and `predict` themselves, which a strategy's would collide with.
@@ -169,7 +169,7 @@ def available() -> tuple[list[Strategy], dict[str, str]]:
 
 
 def _load(name: str, points: Sequence["EntryPoint"]) -> Strategy:
-    packages = [point.dist.name if point.dist else point.module for point in points]
+    packages = [_name_of(point.dist) if point.dist else point.module for point in points]
     if len(points) > 1:
         raise CkptError(
             f"the strategy name {name!r} is registered by both {' and '.join(sorted(packages))}. "
@@ -183,6 +183,11 @@ def _load(name: str, points: Sequence["EntryPoint"]) -> Strategy:
             f"strategy {name!r} of {packages[0]} cannot be loaded: {cause}. "
             "Repair or uninstall that package."
         ) from error
+
+
+@lru_cache(maxsize=64)
+def _name_of(package: "Distribution") -> str:
+    return package.name  # which parses the package's whole description
 
 
 def _entry_points() -> dict[str, list["EntryPoint"]]:

@@ -234,7 +234,12 @@ def _cut(block: Block, limit: int) -> Iterator[tuple[Block, slice]]:
     """Split a block into parts of at most `limit` elements, each with its place in the whole."""
     part: list[Slice] = []
     at, room = 0, limit
-    for name, start, stop in block:
+    for piece in block:
+        name, start, stop = piece
+        if 0 < stop - start < room:
+            part.append(piece)
+            room -= stop - start
+            continue
         while start < stop:
             end = min(stop, start + room)
             part.append(Slice(name, start, end))
