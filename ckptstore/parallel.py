@@ -1,10 +1,10 @@
-"""One way to do work concurrently: in order, with a bounded amount outstanding."""
+"""Doing work concurrently, with a bounded amount outstanding."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -57,5 +57,31 @@ def ordered_map(
 
 
 def for_each(function: Callable[[Item], object], items: Iterable[Item], workers: int) -> None:
-    """Call `function` on every item, concurrently."""
-    deque(ordered_map(function, items, workers), maxlen=0)
+    """Call `function` on every item, concurrently. Of those that fail, the earliest is raised.
+
+    No result is waited for, so each thread, this one too, takes another item as soon as it is free.
+    """
+    todo = deque(enumerate(items))
+    failures: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not failures:
+            try:
+                number, item = todo.popleft()
+            except IndexError:
+                return
+            try:
+                function(item)
+            except BaseException as error:
+                failures[number if isinstance(error, Exception) else -1] = error  # Ctrl-C is first
+
+    with ThreadPoolExecutor(workers, "ckptstore") as pool:
+        try:
+            with suppress(RuntimeError):  # as above
+                for _ in range(min(workers, len(todo)) - 1):
+                    pool.submit(work)
+            work()
+        finally:
+            todo.clear()
+    if failures:
+        raise failures[min(failures)]
