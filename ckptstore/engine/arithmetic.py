@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
 from ckptstore.engine import halves
+from ckptstore.engine.halves import Term
 from ckptstore.tensors import laid_on
 
 _TILE = 1 << 19  # elements at a time, where temporaries are needed
+_FEW = {2: 8, 4: 2}  # by their width in bytes, how many terms float32 can take
+_HELD_BYTES = 8 << 20  # those few are all held at once
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -19,19 +23,23 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
 class Mean:
     """One weighted mean after another, of up to `size` elements, in the same memory."""
 
-    def __init__(
-        self, dtype: np.dtype, size: int, shares: Sequence[float], shortcut: bool = True
-    ) -> None:
-        """With `shortcut`, the mean of two values near float32's largest comes out infinite."""
+    def __init__(self, dtype: np.dtype, size: int, shares: Sequence[float]) -> None:
         self._shares, self._divisor = shares, math.fsum(shares)
         self._plain = set(shares) == {1}
-        # One addition and a halving end in the same bits through float32 as through float64.
-        pair = self._plain and len(shares) == 2 and dtype.itemsize in (2, 4)
-        narrow = shortcut and pair and halves.keeps_subnormals()
-        self._memory = np.empty(size, np.float32 if narrow else wide_dtype(dtype))
+        self._memory = np.empty(size, wide_dtype(dtype))
+        self._few = (
+            self._plain
+            and 2 <= len(shares) <= _FEW.get(dtype.itemsize, 0)
+            and len(shares) * size * dtype.itemsize <= _HELD_BYTES
+            and halves.keeps_subnormals()
+        )
+        if self._few:
+            _keep_freed_memory()
 
-    def store(self, out: np.ndarray, terms: Iterable[Sequence[np.ndarray]]) -> bool:
-        """Fill `out`, and say whether it is finite. A term's values are its arrays end to end."""
+    def store(self, out: np.ndarray, terms: Iterable[Term]) -> bool:
+        """Fill `out`, and say whether it is finite."""
+        if self._few and _mean_of_few(out, terms := list(terms)):
+            return True
         total, terms = self._memory[: out.size], iter(terms)
         for number, share in enumerate(self._shares):
             _add(total, next(terms), share, first=number == 0)
@@ -57,7 +65,35 @@ def all_finite(values: np.ndarray) -> bool:
     return halves.all_finite(values) if values.itemsize == 2 else bool(np.isfinite(values).all())
 
 
-def _add(sums: np.ndarray, arrays: Sequence[np.ndarray], share: float, first: bool) -> None:
+def _mean_of_few(out: np.ndarray, terms: Sequence[Term]) -> bool:
+    """Reach the same bits through float32, which is quicker. False if that was not finite."""
+    if out.itemsize == 4:  # a pair: one addition and a halving round only once
+        for number, term in enumerate(terms):
+            _add(out, term, 1, first=number == 0)
+        out *= 0.5
+        return all_finite(out)
+    places = halves.mean_of_few(out, terms)
+    if places is not None and places.size:
+        first, *others = (_picked(term, places).astype(np.float64) for term in terms)
+        out[places] = _rounded(sum(others, first) / len(terms), out.dtype)
+    return places is not None
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc keeps up to twice the largest block yet freed. Beyond that, every page faults again."""
+    np.empty(_HELD_BYTES, np.uint8)
+
+
+def _picked(term: Term, places: np.ndarray) -> np.ndarray:
+    found = []
+    for array in term:
+        found.append(array[np.unravel_index(places[places < array.size], array.shape)])
+        places = places[places >= array.size] - array.size
+    return np.concatenate(found)
+
+
+def _add(sums: np.ndarray, arrays: Term, share: float, first: bool) -> None:
     for total, values in laid_on(sums, _tiles(arrays)):
         if values.itemsize == 2:
             values = halves.widened(values)
@@ -71,7 +107,7 @@ def _add(sums: np.ndarray, arrays: Sequence[np.ndarray], share: float, first: bo
             total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
 
 
-def _tiles(arrays: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+def _tiles(arrays: Term) -> Iterator[np.ndarray]:
     for array in arrays:
         yield from np.array_split(array, -(-array.size // _TILE)) if array.size > _TILE else [array]
 
@@ -89,7 +125,7 @@ def _round_scaled(out: np.ndarray, scaled: np.ndarray, terms: int = 1) -> None:
         target, tile = out[at : at + _TILE], scaled[at : at + _TILE]
         undone = halves.narrow(target, tile, terms) if out.itemsize == 2 else slice(None)
         if (rest := tile[undone]).size:
-            wide = rest.astype(np.float64) / (terms * halves.scale_of(out.dtype))
+            wide = rest / (terms * halves.scale_of(out.dtype))
             target[undone] = _rounded(wide, out.dtype)
 
 

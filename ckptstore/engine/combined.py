@@ -155,13 +155,9 @@ class Averaged(Combined):
         mean = Mean(out.dtype, min(limit, out.size), self._shares)
         with np.errstate(over="ignore", invalid="ignore"):
             for part, where in _cut(block, limit):
-                if not mean.store(out[where], self._terms(fetch, part)):
-                    careful = Mean(out.dtype, out[where].size, self._shares, shortcut=False)
-                    if not careful.store(out[where], self._terms(_fetch_now, part)):
-                        raise self._refuse(part, "the coefficients make it overflow")
-
-    def _terms(self, fetch: Fetch, part: Block) -> Iterator[Sequence[np.ndarray]]:
-        return (fetch(member.weights, part, None) for member in self.members)
+                terms = (fetch(member.weights, part, None) for member in self.members)
+                if not mean.store(out[where], terms):
+                    raise self._refuse(part, "the coefficients make it overflow")
 
 
 class Merged(Combined):

@@ -76,7 +76,7 @@ def rounded(wide, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
-@pytest.mark.parametrize("shares", [[1] * k for k in (2, 3, 4, 5, 7, 50, 513)] + [[1, 3], [0.1, 2]])
+@pytest.mark.parametrize("shares", [[1] * k for k in (*range(2, 10), 50, 513)] + [[1, 3], [0.1, 2]])
 def test_a_mean_has_the_bits_of_one_taken_in_float64(dtype, shares):
     dtype, random = np.dtype(dtype), np.random.default_rng(len(shares))
     info, shape = ml_dtypes.finfo(dtype), (len(shares), 400_000 // len(shares))
@@ -90,6 +90,20 @@ def test_a_mean_has_the_bits_of_one_taken_in_float64(dtype, shares):
     out = np.empty(shape[1], dtype)
     assert Mean(dtype, out.size, shares).store(out, ([row] for row in terms))
     assert out.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+@pytest.mark.parametrize("count", range(3, 9))
+def test_a_tie_is_broken_by_one_small_term(dtype, count):
+    """The others' mean is often a tie, and a sum in float32 may lose the term that breaks it."""
+    dtype, random = np.dtype(dtype), np.random.default_rng(count)
+    terms = random.uniform(512, 1024, (count, 60_000)) * random.choice([-1, 1], 60_000)
+    terms[0] = np.ldexp(random.uniform(-1, 1, 60_000), random.integers(-20, 5, 60_000))
+    terms = random.permuted(terms, axis=0).astype(dtype)
+    out = np.empty(60_000, dtype)
+    parts = ([row[:7], row[7:-3].reshape(10, -1), row[-3:]] for row in terms)
+    assert Mean(dtype, out.size, [1] * count).store(out, parts)
+    assert out.tobytes() == rounded(terms.astype("f8").sum(axis=0) / count, dtype).tobytes()
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
