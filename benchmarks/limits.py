@@ -1,64 +1,74 @@
 """What the machine can do with a store's files, when nothing but the bare work is asked."""
 
+import json
+import math
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from crc32c import crc32c
 
 from benchmarks.harness import files_under
-from ckptstore.parallel import THREADS
+from ckptstore.parallel import THREADS, WAITING_THREADS
 
 _STEP = 1 << 19
 
 
 def bare_loop(packs: list[Path], itemsize: int, direct: bool = False) -> list[np.ndarray]:
-    """Read, take CRCs, sum in float64, divide and store: the least that NumPy must do.
+    """Read, take CRCs, sum, divide and hand back each tensor: the least that NumPy must do.
 
-    It reads no metadata and refuses nothing. 16-bit values are only widened and narrowed as whole
-    numbers, which costs less than any true conversion. A pair is summed in float32, as ours is.
+    It chooses nothing and refuses nothing, and its result is no true mean. 16-bit values are only
+    widened and narrowed as whole numbers, which costs less than any true conversion. Sums are in
+    float32 wherever ours can be, but with no check that they are exact.
     """
-    wide = "f4" if len(packs) == 2 else "f8"
+    kind = np.dtype("f4" if itemsize == 4 else "u2")
+    wide = "f4" if len(packs) <= (2 if itemsize == 4 else 8) else "f8"
+    first, *_ = [(pack / "zarr.json").read_bytes() for pack in packs]
+    shapes = json.loads(first)["attributes"]["shapes"]
+    sizes = {shard.name: shard.stat().st_size // itemsize for shard in packs[0].glob("c.*")}
+    result = np.empty(sum(sizes.values()), kind)
+    shards = zip(sizes, np.split(result, np.cumsum([*sizes.values()])), strict=False)
+    # Two steps at a time, so that threads seldom meet in one page of the result.
+    jobs = iter([(n, out, at) for n, out in shards for at in range(0, out.size, 2 * _STEP)])
 
-    def average(shard: str) -> np.ndarray:
-        kind = np.dtype("f4" if itemsize == 4 else "u2")
-        result = np.empty((packs[0] / shard).stat().st_size // itemsize, kind)
-        buffers = [np.frombuffer(_huge_pages(), kind)[:_STEP]]
-        buffers += [np.empty(_STEP, "u4"), np.empty(_STEP, wide)]
-        with ExitStack() as stack, np.errstate(all="ignore"):
-            files = [stack.enter_context(_opened(pack / shard, direct)) for pack in packs]
-            for at in range(0, result.size, _STEP):
-                target = result[at : at + _STEP]
+    def work(_: int) -> None:
+        read = np.frombuffer(_huge_pages(2 << 20), kind)[:_STEP]
+        buffers = read, np.empty(_STEP, "u4"), np.empty(_STEP, wide)
+        for name, out, start in jobs:
+            for at in range(start, min(out.size, start + 2 * _STEP), _STEP):
+                target = out[at : at + _STEP]
                 values, words, total = (buffer[: target.size] for buffer in buffers)
                 singles = values if itemsize == 4 else words.view("f4")
-                for file in files:
-                    file.readinto(buffers[0])
+                for pack in packs:
+                    with _opened(f"{pack}/{name}", direct) as file:
+                        os.preadv(file.fileno(), [read], at * itemsize)
                     crc32c(values)
                     if itemsize == 2:
                         words[:] = values
-                    if file is files[0]:
+                    if pack is packs[0]:
                         total[:] = singles
                     else:
                         total += singles
-                np.divide(
-                    total, len(files), out=target if itemsize == 4 else singles, casting="unsafe"
-                )
+                mean = target if itemsize == 4 else singles
+                np.divide(total, len(packs), out=mean, casting="unsafe")
                 if itemsize == 2:
                     target[:] = words
-        return result
 
-    with ThreadPoolExecutor(THREADS * (1 + direct)) as pool:
-        return list(pool.map(average, [shard.name for shard in packs[0].glob("c.*")]))
+    threads = WAITING_THREADS if direct else THREADS
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.errstate(all="ignore")(work), range(threads)))
+    offsets = accumulate((math.prod(shape) * itemsize for shape in shapes), initial=0)
+    return [np.ndarray(shape, kind, result, at) for shape, at in zip(shapes, offsets, strict=False)]
 
 
 def read_through(places: list[Path], direct: bool) -> None:
     """Large sequential reads, several files at a time; `direct` ones go round the page cache."""
 
     def read(paths: list[Path]) -> None:
-        buffer = _huge_pages()
+        buffer = _huge_pages(4 << 20)
         for path in paths:
             with _opened(path, direct) as file:
                 while file.readinto(buffer) == len(buffer):
@@ -76,11 +86,11 @@ def raw_write(path: Path, arrays: list[np.ndarray]) -> None:
         os.fsync(file.fileno())
 
 
-def _opened(path: Path, direct: bool):
+def _opened(path: Path | str, direct: bool):
     return open(os.open(path, os.O_RDONLY | os.O_DIRECT * direct), "rb", 0)
 
 
-def _huge_pages() -> mmap.mmap:
-    memory = mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE)
+def _huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
