@@ -133,8 +133,7 @@ class Shards:
         """The same bytes, if they are not compressed, left where the storage put them."""
         size = self.chunk_bytes
         for chunks, before, count in self._by_shard(start, length):
-            offset = chunks.start % self.per_shard * (size + _CRC)
-            data = self._read_range(chunks, offset, len(chunks) * (size + _CRC), self.cold)
+            data = self._read_range(chunks, *self._plain_range(chunks), self.cold)
             rows = np.frombuffer(data, np.uint8).reshape(len(chunks), -1)
             matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
             self._check(chunks, rows[:, size:].tobytes(), matched)
@@ -196,6 +195,11 @@ class Shards:
             start += count
             yield range(first, -(-start // self.chunk_bytes)), before, count
 
+    def _plain_range(self, chunks: range) -> tuple[int, int]:
+        """The offset and length of uncompressed chunks in their shard."""
+        stored = self.chunk_bytes + _CRC
+        return chunks.start % self.per_shard * stored, len(chunks) * stored
+
     def _read_plain(self, chunks: range, before: int, out: memoryview) -> None:
         """Fill `out`, which starts `before` bytes into these chunks of one shard."""
         size = self.chunk_bytes
@@ -203,9 +207,9 @@ class Shards:
         trailers = _scratch(_CRC * len(chunks))
         parts = [out[max(at, 0) : at + size] for at in range(-before, len(out), size)]
         *buffers, last = _with_trailers(parts, trailers)
-        offset = chunks.start % self.per_shard * (size + _CRC)
+        offset, length = self._plain_range(chunks)
         got = self._ask(self.storage.read_into, chunks.start, offset, [head, *buffers, tail, last])
-        self._require_length(chunks, got, len(chunks) * (size + _CRC))
+        self._require_length(chunks, got, length)
         self._check(chunks, trailers, crcs.match(bytes(trailers), size, head, out, tail))
 
     def _read_compressed(self, chunks: range, before: int, out: memoryview) -> None:
