@@ -74,7 +74,7 @@ class Recording:
         self._failures: list[str] = []
         self._keeper = Keeper(archive, self._writer, name, keep) if self._writer and keep else None
         self._pid, self._closed = os.getpid(), False
-        background.watch(self)
+        background.watch(self, self._line)
 
     @property
     def last_epoch(self) -> int | None:

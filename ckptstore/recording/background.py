@@ -1,25 +1,30 @@
 """Work done in order behind a training loop, and finished however the process ends."""
 
+import _thread
 import atexit
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Protocol
 
+_WAIT, _CHAINED_WAIT = 1.0, 30.0  # seconds that a signal handler may hold up the main thread
+
 
 class Line:
-    """Runs jobs one after another. It holds no lock, so a signal handler may wait for it."""
+    """Runs jobs one after another."""
 
     def __init__(self) -> None:
-        self._last = threading.Event()
-        self._last.set()
+        self.last = threading.Event()
+        """Set once every job so far has ended."""
+        self.last.set()
 
     def submit(self, job: Callable[[], object]) -> threading.Event:
         """Returns an event that is set when the job has ended."""
-        before, done = self._last, threading.Event()
+        before, done = self.last, threading.Event()
 
         def run() -> None:
             time.sleep(0.001)  # lets go of the interpreter, so that the caller gets back to work
@@ -36,27 +41,25 @@ class Line:
         except RuntimeError:  # so late in shutdown that no thread can start
             run()
         finally:
-            self._last = done if thread.ident else before
+            self.last = done if thread.ident else before
         return done
 
     def drain(self) -> None:
-        self._last.wait()
+        self.last.wait()
 
 
 class Unfinished(Protocol):
     def finish(self) -> None:
         """Write what is pending and close, raising nothing."""
 
-    def drain(self) -> None:
-        """Write what is pending, raising nothing."""
+
+_unfinished: dict[Unfinished, Line] = {}
+_due: list[threading.Event] = []  # what was pending at the first SIGTERM
 
 
-_unfinished: dict[Unfinished, None] = {}
-
-
-def watch(work: Unfinished) -> None:
-    """Finish `work` at exit, and at a SIGTERM that the program does not handle itself."""
-    _unfinished[work] = None
+def watch(work: Unfinished, line: Line) -> None:
+    """Finish `work` at exit, and its `line` at a SIGTERM that the program does not handle."""
+    _unfinished[work] = line
     if _in_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_sigterm)
 
@@ -69,11 +72,35 @@ def release(work: Unfinished) -> None:
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
     # A handler installed later, such as Lightning's, may call this one. It decides what follows.
-    ours = signal.getsignal(number) is _on_sigterm
-    for work in list(_unfinished):
-        work.drain()
-    if ours:
-        signal.signal(number, signal.SIG_DFL)
+    if signal.getsignal(number) is not _on_sigterm:
+        _all_set([line.last for line in _unfinished.values()], _CHAINED_WAIT)
+        return
+    if not _due:
+        _due.extend(line.last for line in _unfinished.values())
+    while not _all_set(_due, _WAIT):
+        # The interrupted code may hold a lock that the writer needs, so let it run for a moment.
+        with suppress(RuntimeError):  # no thread starts once the interpreter is ending
+            _thread.start_new_thread(_signal_again, (number,))  # `threading` has locks too
+            return
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _all_set(events: list[threading.Event], seconds: float) -> bool:
+    """Whether they are within that time. It polls, since waiting on an event takes a lock."""
+    deadline = time.monotonic() + seconds
+    while not all(event.is_set() for event in events):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def _signal_again(number: int) -> None:
+    time.sleep(0.002)
+    if hasattr(signal, "pthread_kill"):  # which also wakes the main thread from a sleep
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
         signal.raise_signal(number)
 
 
@@ -85,6 +112,7 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     _unfinished.clear()
+    _due.clear()
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -26,7 +26,7 @@ def test_the_earliest_failure_is_raised_though_it_comes_last():
         second_failed.set()
         raise IndexError(item)
 
-    with pytest.raises(IndexError, match="^0$"):
+    with pytest.raises(IndexError, match=r"^0$"):
         for_each(fail, range(100), 2)
 
 

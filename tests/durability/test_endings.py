@@ -62,6 +62,34 @@ def test_what_was_added_is_flushed(store, ending, code, state):
     assert store.runs()[0].state == state
 
 
+HOLDING_A_LOCK = """
+import signal, sys, threading, time
+from tests.durability.helpers import add, intercepted
+
+def guarded(name, arguments, proceed):
+    with lock:
+        time.sleep(0.4)
+    return proceed()
+
+lock = threading.Lock()
+run = intercepted(sys.argv[1], guarded, ["put"]).record("run")
+with lock:
+    add(run, 1)
+    add(run, 2)
+    signal.raise_signal(signal.SIGTERM)
+{afterwards}
+"""
+
+
+@pytest.mark.parametrize("afterwards", ["time.sleep(60)", "for n in range(3, 999): add(run, n)"])
+def test_sigterm_flushes_and_ends_though_it_interrupts_the_holder_of_a_lock(store, afterwards):
+    """Submitting to any thread pool takes such a lock, and Keras does that at every step."""
+    command = [sys.executable, "-c", HOLDING_A_LOCK.format(afterwards=afterwards), store.location]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=50)
+    assert result.returncode == -signal.SIGTERM, result.stderr
+    assert seeds(store)[:2] == [1, 2]
+
+
 def test_the_scripts_own_sigterm_handler_is_left_alone(store):
     previous = signal.signal(signal.SIGTERM, own := lambda number, frame: None)
     try:
