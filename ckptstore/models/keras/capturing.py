@@ -51,7 +51,7 @@ def _views(values: Iterable[Any]) -> list[np.ndarray]:
     if _BACKEND == "tensorflow":
         from ckptstore.models.keras.tf_variables import read_together
 
-        tensors = read_together(tensors)
+        return list(map(np.asarray, read_together(tensors)))
     return list(map(_as_array, tensors))
 
 
@@ -62,8 +62,6 @@ def _as_array(tensor: Any) -> np.ndarray:
         with suppress(AttributeError, RuntimeError, TypeError):  # a device, or bfloat16
             return tensor.detach().numpy()
         return keras.ops.convert_to_numpy(tensor)
-    if _BACKEND == "tensorflow":
-        return np.asarray(tensor.value() if hasattr(tensor, "read_value") else tensor)
     if not getattr(tensor, "is_fully_addressable", True) and not tensor.is_fully_replicated:
         raise CkptError(
             "this model is sharded over several hosts, so no one process can read its weights. "

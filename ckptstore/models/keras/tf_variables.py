@@ -9,12 +9,14 @@ _LARGE = 1 << 15  # elements; below this, a copy costs less than the operation t
 
 
 def read_together(values: list[Any]) -> list[Any]:
-    """The same list, with a tensor that shares its buffer in place of each plain variable."""
+    """The same list, with a tensor that shares its buffer in place of each variable."""
     by_device: dict[str, dict[int, Any]] = {}
-    for at, value in enumerate(values):
-        if type(value).__name__ == "ResourceVariable":  # its subclasses read in their own ways
-            by_device.setdefault(value.device, {})[at] = value
     read: dict[int, Any] = {}
+    for at, value in enumerate(values):
+        if type(value).__name__ == "ResourceVariable":
+            by_device.setdefault(value.device, {})[at] = value
+        elif hasattr(value, "read_value"):  # a distributed one, say, which reads in its own way
+            read[at] = value.value()
     for variables in by_device.values():
         read.update(zip(variables, _read(list(variables.values())), strict=True))
     return [read.get(at, value) for at, value in enumerate(values)]
