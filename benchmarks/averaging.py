@@ -83,7 +83,7 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
 
 def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     k, large = len(paths), model.nbytes >= 1e8
-    case, rounds = f"{model}, k={k}", 3 if k * model.nbytes > 1e9 or k > 5 else 5
+    case, rounds = f"{model}, k={k}", _rounds(model, k)
 
     def recipe():
         return ckptstore.open(folder / "store").ensemble("cs", "run", k=k)
@@ -142,12 +142,16 @@ def _cold(model: Model, folder: Path, k: int) -> Iterator[Row]:
     }
     if k == 5:
         contenders["ordinary reads"] = lambda: read_through(packs, direct=False)
-    times = race(contenders, 3, lambda name: evict(store), warm_up=False)
+    times = race(contenders, _rounds(model, k), lambda name: evict(store), warm_up=False)
     job, case = "Average, cold cache", f"{model}, k={k}"
-    row = against(job, case, times, 0.75, "direct reads")
-    yield row.beside(times, "bare loop", "direct reads") if model.nbytes >= 1e8 else row
+    yield against(job, case, times, 0.75, "direct reads").beside(times, "bare loop", "direct reads")
     if k == 5:
         yield against(job, case, times, None, "ordinary reads")
+
+
+def _rounds(model: Model, k: int) -> int:
+    nbytes = k * model.nbytes
+    return 11 if nbytes < 6e8 else 5 if nbytes < 1.5e9 else 3
 
 
 def _bare(model: Model, folder: Path, k: int, direct: bool = False) -> Callable[[], object]:
