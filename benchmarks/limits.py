@@ -25,7 +25,7 @@ def bare_loop(packs: list[Path], itemsize: int, direct: bool = False) -> list[np
     float32 wherever ours can be, but with no check that they are exact.
     """
     kind = np.dtype("f4" if itemsize == 4 else "u2")
-    wide = "f4" if len(packs) <= (2 if itemsize == 4 else 8) else "f8"
+    wide = "f4" if len(packs) <= (2 if itemsize == 4 else 6) else "f8"
     first, *_ = [(pack / "zarr.json").read_bytes() for pack in packs]
     shapes = json.loads(first)["attributes"]["shapes"]
     sizes = {shard.name: shard.stat().st_size // itemsize for shard in packs[0].glob("c.*")}

@@ -11,8 +11,9 @@ from ckptstore.engine.halves import Term
 from ckptstore.tensors import laid_on
 
 _TILE = 1 << 19  # elements at a time, where temporaries are needed
-_FEW = {2: 8, 4: 2}  # by their width in bytes, how many terms float32 can take
-_HELD_BYTES = 8 << 20  # those few are all held at once
+# By their width in bytes, how many terms are summed in float32. Each thread holds them all at once.
+_FEW = {2: 6, 4: 2}
+_HELD_BYTES = 8 << 20
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
