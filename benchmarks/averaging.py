@@ -150,8 +150,8 @@ def _cold(model: Model, folder: Path, k: int) -> Iterator[Row]:
 
 
 def _rounds(model: Model, k: int) -> int:
-    nbytes = k * model.nbytes
-    return 11 if nbytes < 6e8 else 5 if nbytes < 1.5e9 else 3
+    work = k * (model.nbytes + 100_000 * len(model.shapes))  # the peers pay for each tensor too
+    return 11 if work < 7e8 else 5 if work < 1.6e9 else 3
 
 
 def _bare(model: Model, folder: Path, k: int, direct: bool = False) -> Callable[[], object]:
