@@ -10,7 +10,8 @@ _M_ARENA_MAX = -8
 def share_between_threads() -> None:
     """glibc gives each thread a heap of its own, and each keeps the blocks that it has freed.
 
-    With ten threads reading from a bucket that is 50 to 80 MiB. Call this before they start.
+    That is 50 to 80 MiB when reading from a bucket, and up to 200 in an import. Call this before
+    threads start.
     """
     if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(_M_ARENA_MAX, 1)  # musl has none

@@ -57,6 +57,9 @@ def command(
     Example:
       ckpt import checkpoints/ --metrics log.csv --run cnn
     """
+    from ckptstore.cli import heap
+
+    heap.share_between_threads()
     imported = store.import_(
         *paths, run=run, metrics=metrics, epoch_offset=epoch_offset, dry_run=dry_run
     )
