@@ -14,6 +14,7 @@ import numpy as np
 
 _PAGE = 4096
 _HUGE_PAGE = 2 << 20
+_SPILL = 256 << 10
 _SMALLEST = 256 << 10
 # A disk that gives one reader less than this is worth caching, once that much has been timed.
 _FAST = 250e6
@@ -39,7 +40,7 @@ class DirectReader:
 
     def __init__(self) -> None:
         self._bytes, self._seconds = 0, 0.0
-        self._spare: list[mmap.mmap] = []
+        self._spare: list[memoryview] = []
 
     def read(self, path: str, offset: int, length: int) -> memoryview | None:
         """A range of a file, or None if an ordinary read should be made instead."""
@@ -73,9 +74,12 @@ class DirectReader:
         return loan.data
 
 
-def _huge_pages(size: int) -> mmap.mmap:
+def _huge_pages(size: int) -> memoryview:
     """Into these, a virtual disk can read five times as fast."""
-    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+    # Checksums take a read just past a huge page. Small pages serve for that, and cost less.
+    size = -(-max(1, size - _SPILL) // _HUGE_PAGE) * _HUGE_PAGE + _SPILL
+    memory = mmap.mmap(-1, _HUGE_PAGE + size, mmap.MAP_PRIVATE)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
     with suppress(OSError, AttributeError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(memory)[start : start + size]

@@ -54,7 +54,7 @@ class Folder:
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
         path = self._path(key)
-        with self._explained("read"):
+        try:  # averages come here so often that a `with` would show in their time
             if not hasattr(os, "preadv"):  # Windows
                 with open(path, "rb", buffering=0) as file:
                     file.seek(offset)
@@ -64,6 +64,9 @@ class Folder:
                 return os.preadv(descriptor, buffers, offset)
             finally:
                 os.close(descriptor)
+        except OSError:
+            with self._explained("read"):
+                raise
 
     def exists(self, key: str) -> bool:
         return os.path.exists(self._path(key))

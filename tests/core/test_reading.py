@@ -38,6 +38,14 @@ def test_a_cold_read_gives_the_files_bytes(tmp_path, offset):
     assert found == data[offset : offset + 500_005]
 
 
+def test_cold_reads_of_any_length_may_follow_one_another(tmp_path):
+    data, folder = np.random.default_rng(0).bytes(5 << 20), Folder(tmp_path)
+    (tmp_path / "file").write_bytes(data)
+    for kib in (256, 2048, 2303, 2304, 2305, 300, 4352, 4353):
+        found = folder.read("file", 4, kib << 10, hasattr(os, "O_DIRECT")).tobytes()
+        assert found == data[4:][: kib << 10]
+
+
 def test_memory_is_not_lent_again_while_any_view_of_it_lives(tmp_path):
     size, folder, kept = 1 << 19, Folder(tmp_path), {}
     (tmp_path / "file").write_bytes(np.arange(9, dtype="u1").repeat(size))
