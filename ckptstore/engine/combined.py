@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
-from ckptstore.engine.arithmetic import Mean, all_finite, round_into, wide_dtype
+from ckptstore.engine.arithmetic import Mean, wide_dtype
+from ckptstore.engine.rounding import all_finite, round_into
 from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.parallel import ordered_map
 from ckptstore.tensors import (

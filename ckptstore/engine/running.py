@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.engine.arithmetic import round_into
 from ckptstore.engine.combined import Averaged
+from ckptstore.engine.rounding import round_into
 from ckptstore.tensors import Buffered, Overlay, Tensors
 
 

@@ -1,6 +1,7 @@
 import math
 import tracemalloc
 from fractions import Fraction
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 import ckptstore
 from ckptstore import Average, CkptError, Merge, tensors
-from ckptstore.engine.arithmetic import Mean, all_finite, round_into
+from ckptstore.engine.arithmetic import Mean
+from ckptstore.engine.rounding import all_finite, round_into
 from tests.core.helpers import assert_same_bits, record, scalars
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -104,6 +106,48 @@ def test_a_tie_is_broken_by_one_small_term(dtype, count):
     parts = ([row[:7], row[7:-3].reshape(10, -1), row[-3:]] for row in terms)
     assert Mean(dtype, out.size, [1] * count).store(out, parts)
     assert out.tobytes() == rounded(terms.astype("f8").sum(axis=0) / count, dtype).tobytes()
+
+
+@pytest.mark.parametrize("count", range(3, 7))
+@pytest.mark.parametrize("largest", [2**-4, 2**-3, 2**-2, 2**-1, 1, 2])
+def test_a_float16_subnormal_counts_beside_terms_of_any_size(count, largest):
+    """Below some size every sum is exact, and is not looked at again."""
+    random = np.random.default_rng(count)
+    terms = random.uniform(0.75, 0.999, (count, 20_000)) * largest
+    terms[0] = random.integers(-3, 4, 20_000) * 2.0**-24
+    terms = random.permuted(terms, axis=0).astype("f2")
+    out = np.empty(20_000, "f2")
+    assert Mean(out.dtype, out.size, [1] * count).store(out, ([row] for row in terms))
+    assert out.tobytes() == rounded(terms.astype("f8").sum(axis=0) / count, out.dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_terms_may_be_cut_in_different_places(dtype, count):
+    """As they are when the members' packs hold different tensors."""
+    dtype, random = np.dtype(dtype), np.random.default_rng(count)
+    shape = count, 6000
+    terms = np.ldexp(random.normal(size=shape), random.integers(-20, 5, shape)).astype(dtype)
+    parts = ([row[: 5 * n], row[5 * n :].reshape(5, -1)] for n, row in enumerate(terms))
+    out = np.empty(6000, dtype)
+    assert Mean(dtype, out.size, [1] * count).store(out, parts)
+    assert out.tobytes() == rounded(terms.astype("f8").sum(axis=0) / count, dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize("count", [2, 3, 7])
+@pytest.mark.parametrize("bad", [[np.nan], [np.inf], [-np.inf], [np.inf, -np.inf]])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_term_that_is_not_finite_is_noticed_anywhere(dtype, count, bad):
+    for member, place in product(range(count), (0, 57, 99)):
+        terms = np.full((count, 100), 0.01, dtype)
+        terms[[member, member - 1][: len(bad)], place] = bad
+        out = np.empty(100, dtype)
+        assert not Mean(out.dtype, 100, [1] * count).store(out, ([row] for row in terms))
+
+
+def test_finite_values_may_have_an_infinite_sum():
+    assert all_finite(np.full((3, 50), 3e38, np.float32))
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
