@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import safetensors.numpy
@@ -25,7 +24,7 @@ from benchmarks.harness import (
     sync,
 )
 from benchmarks.inputs import MODELS, Model
-from benchmarks.limits import bare_loop, raw_write, read_through
+from benchmarks.limits import bare_export, bare_loop, read_through
 
 _ROOM = 5.2e9  # of each kind of file, so that both stay in the page cache
 _DISK = 26e9
@@ -108,8 +107,9 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
         "torch": lambda: to_file(with_torch, safetensors.torch, "torch"),
     }
-    result = list(recipe().weights.load().values())
-    bare |= {"raw write": lambda: raw_write(folder / "raw write.out.safetensors", result)}
+    limit, result = "bare loop and write", list(recipe().weights.load().values())
+    export = partial(bare_export, _packs(folder, k), folder / f"{limit}.out.safetensors", result)
+    bare = {limit: export} if large else {}
     times = race(
         contenders | bare,
         rounds,
@@ -119,11 +119,7 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     row = against(
         "Average, files to a synced file", case, times, 2 if large else 1, "NumPy", "torch"
     )
-    yield (
-        row.beside(times, max(bare, key=lambda name: median(times[name])), "NumPy", "torch")
-        if large
-        else row
-    )
+    yield row.beside(times, limit, "NumPy", "torch") if large else row
     ours, *peers = (
         safetensors.torch.load_file(folder / f"{n}.out.safetensors") for n in contenders
     )

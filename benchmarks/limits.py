@@ -12,20 +12,24 @@ import numpy as np
 from crc32c import crc32c
 
 from benchmarks.harness import files_under
+from ckptstore.engine.few import MOST_TERMS
 from ckptstore.parallel import THREADS, WAITING_THREADS
 
 _STEP = 1 << 19
 
 
-def bare_loop(packs: list[Path], itemsize: int, direct: bool = False) -> list[np.ndarray]:
+def bare_loop(
+    packs: list[Path], itemsize: int, direct: bool = False, keep: bool = True
+) -> list[np.ndarray]:
     """Read, take CRCs, sum, divide and hand back each tensor: the least that NumPy must do.
 
     It chooses nothing and refuses nothing, and its result is no true mean. 16-bit values are only
     widened and narrowed as whole numbers, which costs less than any true conversion. Sums are in
-    float32 wherever ours can be, but with no check that they are exact.
+    float32 wherever ours can be, but with no check that they are exact. Without `keep`, the
+    result's memory is never touched.
     """
     kind = np.dtype("f4" if itemsize == 4 else "u2")
-    wide = "f4" if len(packs) <= (2 if itemsize == 4 else 6) else "f8"
+    wide = "f4" if len(packs) <= MOST_TERMS[itemsize] else "f8"
     first, *_ = [(pack / "zarr.json").read_bytes() for pack in packs]
     shapes = json.loads(first)["attributes"]["shapes"]
     sizes = {shard.name: shard.stat().st_size // itemsize for shard in packs[0].glob("c.*")}
@@ -37,9 +41,10 @@ def bare_loop(packs: list[Path], itemsize: int, direct: bool = False) -> list[np
     def work(_: int) -> None:
         read = np.frombuffer(_huge_pages(2 << 20), kind)[:_STEP]
         buffers = read, np.empty(_STEP, "u4"), np.empty(_STEP, wide)
+        discarded = np.empty(_STEP, kind)
         for name, out, start in jobs:
             for at in range(start, min(out.size, start + 2 * _STEP), _STEP):
-                target = out[at : at + _STEP]
+                target = out[at : at + _STEP] if keep else discarded[: out.size - at]
                 values, words, total = (buffer[: target.size] for buffer in buffers)
                 singles = values if itemsize == 4 else words.view("f4")
                 for pack in packs:
@@ -84,6 +89,14 @@ def raw_write(path: Path, arrays: list[np.ndarray]) -> None:
         for array in arrays:
             file.write(array.reshape(-1).view(np.uint8))
         os.fsync(file.fileno())
+
+
+def bare_export(packs: list[Path], path: Path, arrays: list[np.ndarray]) -> None:
+    """The bare loop beside a raw write of a ready result, so that neither waits for the other."""
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(raw_write, path, arrays)
+        bare_loop(packs, arrays[0].itemsize, keep=False)
+        writing.result()
 
 
 def _opened(path: Path | str, direct: bool):

@@ -1,5 +1,6 @@
 """Saving and restoring a Keras model, beside ModelCheckpoint, Orbax and raw files."""
 
+import math
 import os
 import shutil
 import time
@@ -15,7 +16,8 @@ import ckptstore
 from benchmarks.harness import Row, Times, against, race, seconds, sync
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
-from benchmarks.limits import raw_write
+from benchmarks.limits import raw_write, read_through
+from ckptstore.engine.memory import aligned
 from ckptstore.keras import Recorder
 
 _EPOCHS = 8
@@ -149,9 +151,11 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
     def read_and_assign() -> None:
         with (folder / "raw").open("rb", buffering=0) as file:
             for variable in model.weights:
-                array = np.empty(variable.shape, variable.dtype)
-                file.readinto(array.reshape(-1).view(np.uint8))
-                variable.assign(array)
+                # Some AMD processors copy five times slower into memory that starts 16 bytes
+                # into a page, as NumPy's large arrays do.
+                array = aligned(math.prod(variable.shape), np.dtype(variable.dtype))
+                file.readinto(array.view(np.uint8))
+                variable.assign(array.reshape(variable.shape))
 
     model.save_weights(folder / "last.weights.h5")
     contenders = {
@@ -160,7 +164,16 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
         "raw read and assign": read_and_assign,
         "ours": lambda: ckptstore.Average(store.history("run").last()).load_into(model),
     }
-    times = race(contenders, 3 if _is_slow(arrays) else 5)
+    store.prune("last=1", "run")
+    files = {
+        "load_weights": [folder / "last.weights.h5"],
+        "Orbax": [folder / "orbax" / str(next(steps) - 1)],
+        "raw read and assign": [folder / "raw"],
+        "ours": [folder / "store"],
+    }
+    # Some systems drop idle pages, so each contender's files are read just before its turn.
+    rounds = 3 if _is_slow(arrays) else 5
+    times = race(contenders, rounds, lambda name: read_through(files[name], direct=False))
     for restore in contenders.values():
         model.set_weights([np.zeros_like(array) for array in arrays])
         restore()
