@@ -107,8 +107,10 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
         "torch": lambda: to_file(with_torch, safetensors.torch, "torch"),
     }
-    limit, result = "bare loop and write", list(recipe().weights.load().values())
-    export = partial(bare_export, _packs(folder, k), folder / f"{limit}.out.safetensors", result)
+    limit, itemsize = "bare loop and write", np.dtype(model.dtype).itemsize
+    output = folder / f"{limit}.out.safetensors"
+    ready = b"".join(array.tobytes() for array in recipe().weights.load().values())
+    export = partial(bare_export, _packs(folder, k), itemsize, output, ready)
     bare = {limit: export} if large else {}
     times = race(
         contenders | bare,

@@ -14,6 +14,7 @@ from crc32c import crc32c
 from benchmarks.harness import files_under
 from ckptstore.engine.few import MOST_TERMS
 from ckptstore.parallel import THREADS, WAITING_THREADS
+from ckptstore.syncing import EagerFile
 
 _STEP = 1 << 19
 
@@ -91,11 +92,18 @@ def raw_write(path: Path, arrays: list[np.ndarray]) -> None:
         os.fsync(file.fileno())
 
 
-def bare_export(packs: list[Path], path: Path, arrays: list[np.ndarray]) -> None:
-    """The bare loop beside a raw write of a ready result, so that neither waits for the other."""
+def bare_export(packs: list[Path], itemsize: int, path: Path, ready: bytes) -> None:
+    """The bare loop beside the writing of a ready result, so that neither waits for the other."""
+
+    def write() -> None:
+        data = memoryview(ready)
+        with EagerFile(path) as file:
+            file.write_all([data[at : at + _STEP] for at in range(0, len(data), _STEP)])
+            os.fsync(file.fileno())
+
     with ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(raw_write, path, arrays)
-        bare_loop(packs, arrays[0].itemsize, keep=False)
+        writing = pool.submit(write)
+        bare_loop(packs, itemsize, keep=False)
         writing.result()
 
 
