@@ -96,12 +96,11 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: with_numpy(paths),
         "torch": lambda: with_torch(paths),
     }
-    bare = {"bare loop": _bare(model, folder, k)} if large else {}
     # Some systems drop idle pages, and ckptstore would then read round the cache every time.
     read_through([*_packs(folder, k), *paths], direct=False)
-    times = race(contenders | bare, rounds)
+    times = race(contenders | {"bare loop": _bare(model, folder, k)}, rounds)
     row = against("Average, files to memory", case, times, 3 if large else 1, "NumPy", "torch")
-    yield row.beside(times, "bare loop", "NumPy", "torch") if large else row
+    yield row.beside(times, "bare loop", "NumPy", "torch")
     contenders = {
         "ours": lambda: recipe().save(folder / "ours.out.safetensors"),
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
@@ -111,9 +110,8 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     output = folder / f"{limit}.out.safetensors"
     ready = b"".join(array.tobytes() for array in recipe().weights.load().values())
     export = partial(bare_export, _packs(folder, k), itemsize, output, ready)
-    bare = {limit: export} if large else {}
     times = race(
-        contenders | bare,
+        contenders | {limit: export},
         rounds,
         lambda name: (folder / f"{name}.out.safetensors").unlink(True),
         False,
@@ -121,7 +119,7 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
     row = against(
         "Average, files to a synced file", case, times, 2 if large else 1, "NumPy", "torch"
     )
-    yield row.beside(times, limit, "NumPy", "torch") if large else row
+    yield row.beside(times, limit, "NumPy", "torch")
     ours, *peers = (
         safetensors.torch.load_file(folder / f"{n}.out.safetensors") for n in contenders
     )
