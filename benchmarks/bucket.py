@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from obstore.store import S3Store
@@ -112,10 +113,13 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
     if not servers.find_weed():
         print("Skipping the bucket: `weed` is neither on PATH nor in .tools/bin.", file=sys.stderr)
         return
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
-    os.environ.update(servers.environment("http://127.0.0.1", str(scratch)))
-    with servers.seaweed() as direct, delayed(direct, 0.03) as slow:
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    settings |= servers.environment("http://127.0.0.1", str(scratch))
+    with (
+        patch.dict(os.environ, settings, clear=True),
+        servers.seaweed() as direct,
+        delayed(direct, 0.03) as slow,
+    ):
         for megabytes in (10, 100, 500):
             os.environ["AWS_ENDPOINT_URL"] = direct
             keys = upload(f"{megabytes} MB", megabytes, direct)
