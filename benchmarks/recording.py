@@ -17,7 +17,7 @@ from benchmarks.harness import Row, Times, against, race, seconds, sync
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
 from benchmarks.limits import raw_write, read_through
-from ckptstore.engine.memory import aligned
+from ckptstore.alignment import aligned
 from ckptstore.keras import Recorder
 
 _EPOCHS = 8

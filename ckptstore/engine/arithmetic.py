@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from ckptstore.alignment import aligned
 from ckptstore.engine import few, halves
 from ckptstore.engine.halves import Term
-from ckptstore.engine.memory import TILE, aligned, keep_freed
+from ckptstore.engine.memory import TILE, keep_freed
 from ckptstore.engine.rounding import all_finite, divide, round_scaled
 from ckptstore.tensors import laid_on
 

@@ -5,19 +5,12 @@ from functools import cache
 
 import numpy as np
 
+from ckptstore.alignment import aligned
+
 TILE = 1 << 19
 """Elements at a time, where temporaries are needed."""
 
-_CACHE_LINE = 64
-
 _thread = threading.local()
-
-
-def aligned(count: int, dtype: np.dtype) -> np.ndarray:
-    """An empty array in which vectors keep to cache lines."""
-    size = count * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype)
 
 
 def scratch_words(count: int) -> np.ndarray:
