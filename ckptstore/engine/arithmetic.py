@@ -10,10 +10,10 @@ from ckptstore.alignment import aligned
 from ckptstore.engine import few, halves
 from ckptstore.engine.halves import Term
 from ckptstore.engine.memory import TILE, keep_freed
-from ckptstore.engine.rounding import all_finite, divide, round_scaled
+from ckptstore.engine.rounding import all_finite, divide, round_into
 from ckptstore.tensors import laid_on
 
-_HELD_BYTES = 8 << 20
+_HELD_BYTES = 12 << 20
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -26,13 +26,11 @@ class Mean:
 
     def __init__(self, dtype: np.dtype, size: int, shares: Sequence[float]) -> None:
         self._shares, self._divisor = shares, math.fsum(shares)
-        self._plain = set(shares) == {1}
         self._size, self._dtype = size, dtype
         self._few = (
-            self._plain
-            and 2 <= len(shares) <= few.MOST_TERMS.get(dtype.itemsize, 0)
+            set(shares) == {1}
             and len(shares) * size * dtype.itemsize <= _HELD_BYTES
-            and halves.keeps_subnormals()
+            and few.applies_to(dtype, len(shares))
         )
         if self._few:
             keep_freed(_HELD_BYTES)
@@ -50,16 +48,15 @@ class Mean:
             _add(total, next(terms), share, first=number == 0)
         if out.itemsize > 2:
             divide(total, self._divisor, out)
-        elif out.itemsize == 2 and self._plain and self._divisor <= halves.MOST_TERMS:
-            round_scaled(out, total, len(self._shares))
         else:
-            round_scaled(out, divide(total, self._divisor, total))
+            round_into(out, divide(total, self._divisor, total))
         return all_finite(out)
 
 
 def _add(sums: np.ndarray, arrays: Term, share: float, first: bool) -> None:
-    for total, values in laid_on(sums, _tiles(arrays)):
-        if values.itemsize == 2:
+    most = TILE if share == 1 else TILE // 2  # products need memory of their own
+    for total, values in laid_on(sums, _tiles(arrays, most)):
+        if halves.applies_to(values.dtype):
             values = halves.widened(values)
         if first:
             np.copyto(total, values, casting="unsafe")
@@ -71,6 +68,6 @@ def _add(sums: np.ndarray, arrays: Term, share: float, first: bool) -> None:
             total += np.multiply(values, share, dtype=total.dtype, casting="unsafe")
 
 
-def _tiles(arrays: Term) -> Iterator[np.ndarray]:
+def _tiles(arrays: Term, most: int) -> Iterator[np.ndarray]:
     for array in arrays:
-        yield from np.array_split(array, -(-array.size // TILE)) if array.size > TILE else [array]
+        yield from np.array_split(array, -(-array.size // most)) if array.size > most else [array]

@@ -26,7 +26,8 @@ from ckptstore.tensors import (
     split,
 )
 
-_SUMMED_AT_ONCE = 1 << 19
+# Of each member. With less, threads queue for the interpreter; with more, they overflow the cache.
+_SUMMED_BYTES = 2 << 20
 _MERGED_AT_ONCE = 1 << 17
 _MERGE_BYTES = 2 * BLOCK_BYTES
 # From a bucket. Each read holds a block. With fewer threads than that, each goes on to another read
@@ -148,8 +149,9 @@ class Averaged(Combined):
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
 
     def _limit(self, dtype: np.dtype) -> int:
-        # From a disk, a little at a time stays in the cache. From a bucket, requests cost more.
-        return BLOCK_BYTES // dtype.itemsize if self.remote else _SUMMED_AT_ONCE
+        if self.remote:  # requests cost more than anything else
+            return BLOCK_BYTES // dtype.itemsize
+        return _SUMMED_BYTES // max(2, dtype.itemsize)
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         limit = self._limit(out.dtype)

@@ -1,23 +1,35 @@
 """The plain mean of a few terms through float32, which is quicker, with the bits of float64."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 
 from ckptstore.engine import halves
 from ckptstore.engine.halves import Term
-from ckptstore.engine.rounding import all_finite, divide, rounded
+from ckptstore.engine.memory import scratch_words
+from ckptstore.engine.rounding import all_finite, divide, off_false_ties
 from ckptstore.tensors import laid_on
 
 MOST_TERMS = {2: 6, 4: 2}
 """By their width in bytes. Each thread holds them all at once."""
 
 _NOWHERE = np.empty(0, np.intp)
+_SUBNORMAL = np.array([1], np.uint32).view(np.float32)
+
+
+def applies_to(dtype: np.dtype, count: int) -> bool:
+    if not 2 <= count <= MOST_TERMS.get(dtype.itemsize, 0):
+        return False
+    # A library may have set the processor to take subnormal numbers as zero.
+    kept = _SUBNORMAL.astype(np.float64).astype(np.float32).view(np.uint32)[0]
+    return bool(kept) and (dtype.itemsize == 4 or halves.applies_to(dtype))
 
 
 def store_mean(out: np.ndarray, terms: Sequence[Term]) -> bool:
-    """On a processor that `keeps_subnormals`. False if the terms or the sums are not finite."""
+    """False if the terms are not finite, or their sums might not be."""
+    if out.itemsize == 2 and len(terms) == 2:
+        halves.halfway(out, *terms)
+        return all_finite(out)
     if len({tuple(array.shape for array in term) for term in terms}) > 1:
         terms = [[np.concatenate(term, axis=None)] for term in terms]
     return _of_singles(out, *terms) if out.itemsize == 4 else _of_halves(out, terms)
@@ -32,30 +44,24 @@ def _of_singles(out: np.ndarray, first: Term, second: Term) -> bool:
 
 
 def _of_halves(out: np.ndarray, terms: Sequence[Term]) -> bool:
-    room, spare = halves.two_rooms(out.size)
-    # One inexact addition is harmless: float32 has more than twice the bits.
-    inexact = _far_apart(terms, room, spare) if len(terms) > 2 else _NOWHERE
-    if inexact is None:
-        return False
-    # Widening hides an infinite float16, and finite ones cannot overflow.
-    is_float16 = out.dtype == np.float16
-    if is_float16 and len(terms) == 2 and not all(map(all_finite, chain.from_iterable(terms))):
+    room, spare = scratch_words(2 * (out.size + 16)).reshape(2, -1)[:, : out.size + 1]
+    if (inexact := _far_apart(terms, room, spare)) is None:
         return False
     total = halves.widen_into(terms[0], room)
     for term in terms[1:]:
         total += halves.widen_into(term, spare)
     divide(total, len(terms), total)  # an exact sum's quotient is a tie, or well clear of one
-    halves.narrow_from(out, room, spare)
     if inexact.size:
         first, *others = _picked(terms, inexact).astype(np.float64)
-        out[inexact] = rounded(sum(others, first) / len(terms), out.dtype)
-    return is_float16 or all_finite(out)
+        total[inexact] = off_false_ties(sum(others, first) / len(terms), spare[: inexact.size])
+    halves.narrow_into(out, total)
+    return True
 
 
 def _far_apart(terms: Sequence[Term], room: np.ndarray, spare: np.ndarray) -> np.ndarray | None:
     """The places where the terms' exponents differ by more than float32 has bits to spare.
 
-    None if a term is not finite.
+    None if a term is not finite, or is so large that a sum might not be.
     """
     dtype = terms[0][0].dtype
     mask, fraction_bits = halves.exponent_mask(dtype), 10 if dtype == np.float16 else 7
@@ -67,9 +73,10 @@ def _far_apart(terms: Sequence[Term], room: np.ndarray, spare: np.ndarray) -> np
         if number:
             np.minimum(least if number > 1 else most, exponents, out=least)
             np.maximum(most, exponents, out=most)
-    if (highest := most.max(initial=0)) == mask:
+    carries = (len(terms) - 1).bit_length()
+    if (highest := most.max(initial=0)) >= mask - (carries << fraction_bits):
         return None
-    reach = (23 - fraction_bits - (len(terms) - 1).bit_length()) << fraction_bits
+    reach = (23 - fraction_bits - carries) << fraction_bits
     # A subnormal's last bit is worth as much as that of a number with an exponent of 1.
     safe = reach + (1 << fraction_bits)
     if highest <= safe:

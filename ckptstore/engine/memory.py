@@ -7,7 +7,7 @@ import numpy as np
 
 from ckptstore.alignment import aligned
 
-TILE = 1 << 19
+TILE = 1 << 20
 """Elements at a time, where temporaries are needed."""
 
 _thread = threading.local()

@@ -5,39 +5,35 @@ import math
 import numpy as np
 
 from ckptstore.engine import halves
-from ckptstore.engine.memory import TILE
+from ckptstore.engine.memory import TILE, scratch_words
 
 
 def round_into(out: np.ndarray, wide: np.ndarray) -> None:
-    """Store `wide` in `out`, rounded to nearest with ties to even."""
+    """Store the flat `wide` in `out`, rounded to nearest with ties to even."""
     with np.errstate(over="ignore", invalid="ignore"):
         if out.itemsize > 2:
             np.copyto(out, wide, casting="unsafe")
-        else:
-            round_scaled(out, wide.astype(np.float64, copy=False) * halves.scale_of(out.dtype))
+            return
+        quick = halves.applies_to(out.dtype)
+        for at in range(0, out.size, TILE):
+            target, tile = out[at : at + TILE], wide[at : at + TILE]
+            singles = off_false_ties(tile, scratch_words(tile.size))
+            if quick and all_finite(singles):
+                halves.narrow_into(target, singles)
+            else:
+                np.copyto(target, singles, casting="unsafe")
 
 
-def round_scaled(out: np.ndarray, scaled: np.ndarray, terms: int = 1) -> None:
-    """Store `scaled / terms`, undoing the scale of `halves.widened`."""
-    for at in range(0, out.size, TILE):
-        target, tile = out[at : at + TILE], scaled[at : at + TILE]
-        undone = halves.narrow(target, tile, terms) if out.itemsize == 2 else slice(None)
-        if (rest := tile[undone]).size:
-            wide = rest / (terms * halves.scale_of(out.dtype))
-            target[undone] = rounded(wide, out.dtype)
+def off_false_ties(wide: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """As float32, ready to be rounded to a narrower type, in the int32 array `bits`.
 
-
-def rounded(wide: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype == np.float16:
-        return wide.astype(dtype)
-    # ml_dtypes converts through float32, which rounds twice. That goes wrong only where the first
-    # rounding lands on a tie of the second, so such values are moved one step back towards the
-    # true value. Every tie of these types has its low 15 bits clear.
-    single = wide.astype(np.float32)
-    bits = single.view(np.uint32)
-    at = np.flatnonzero(((bits & 0x7FFF) == 0) & (single != wide) & np.isfinite(single))
-    bits[at] = np.where(np.abs(single[at]) > np.abs(wide[at]), bits[at] - 1, bits[at] + 1)
-    return single.astype(dtype)
+    Rounding twice goes wrong only where the first lands on a tie of the second, so such values are
+    moved one step back towards the true one. Every tie of these types has its low 12 bits clear.
+    """
+    np.copyto(singles := bits.view(np.float32), wide, casting="unsafe")
+    at = np.flatnonzero(((bits.astype(np.uint16) & 0xFFF) == 0) & (singles != wide))
+    bits[at] += np.where(np.abs(singles[at]) > np.abs(wide[at]), -1, 1)
+    return singles
 
 
 def divide(total: np.ndarray, divisor: float, out: np.ndarray) -> np.ndarray:
