@@ -7,7 +7,7 @@ exporting, copying and averaging are one block-by-block copy.
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,7 +89,8 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def blocks(self, names: Iterable[str] | None = None) -> Iterator[tuple[Block, np.ndarray]]:
         """Stream the tensors, or those named, in the order of `plan` and in bounded memory."""
-        blocks = plan(self.specs if names is None else {n: self.specs[n] for n in names})
+        specs = self.specs if names is None else {name: self.specs[name] for name in names}
+        blocks = plan(specs, self._ways)
         with progress("weights", len(blocks)) as advance:
             for block, values in zip(blocks, self._read_all(blocks), strict=True):
                 yield block, values
@@ -130,6 +131,11 @@ class Tensors(Mapping[str, np.ndarray]):
     @property
     def _threads(self) -> int:
         return 8 if self.remote else WAITING_THREADS if self.cold else THREADS
+
+    @property
+    def _ways(self) -> int:
+        """How many share the last blocks. From a bucket, each further block costs requests."""
+        return 1 if self.remote else self._threads
 
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
         def filled(job: tuple[Block, np.ndarray]) -> np.ndarray:
@@ -210,10 +216,12 @@ class Buffered(Tensors):
             self._offsets[name] = sizes.get(spec.dtype, 0)
             sizes[spec.dtype] = self._offsets[name] + spec.size
         self._buffers = {dtype: np.empty(size, dtype) for dtype, size in sizes.items()}
-        self._jobs = [(block, self._stretch(block)) for block in plan(specs)]
+        self._jobs: dict[int, list[tuple[Block, np.ndarray]]] = {}
 
     def fill(self, source: Tensors) -> "Buffered":
-        source._read_all_into(self._jobs)
+        if (ways := source._ways) not in self._jobs:
+            self._jobs[ways] = [(block, self._stretch(block)) for block in plan(self.specs, ways)]
+        source._read_all_into(self._jobs[ways])
         return self
 
     def read(self, block: Block) -> np.ndarray:
@@ -260,18 +268,22 @@ def by_dtype(specs: Mapping[str, Spec]) -> dict[np.dtype, list[str]]:
     return dict(sorted(groups.items(), key=lambda group: -group[0].itemsize))
 
 
-def plan(specs: Mapping[str, Spec]) -> list[Block]:
-    """Cut tensors into blocks, in the order of `by_dtype`. An empty tensor gets an empty slice."""
+def plan(specs: Mapping[str, Spec], ways: int = 1) -> list[Block]:
+    """Cut tensors into blocks, in the order of `by_dtype`. An empty tensor gets an empty slice.
+
+    Each type's last blocks are evened out, so that `ways` threads finish together.
+    """
     blocks: list[Block] = []
     for dtype, names in by_dtype(specs).items():
-        room = 0
-        for name in names:
-            start, size = 0, specs[name].size
+        sizes = [specs[name].size for name in names]
+        room, rooms = 0, _block_sizes(sum(sizes) * dtype.itemsize, ways)
+        for name, size in zip(names, sizes, strict=True):
+            start = 0
             while True:
                 if room == 0:
                     block: list[Slice] = []
                     blocks.append(block)
-                    room = BLOCK_BYTES // dtype.itemsize
+                    room = max(1, next(rooms) // dtype.itemsize)
                 stop = min(size, start + room)
                 block.append(Slice(name, start, stop))
                 room -= stop - start
@@ -279,6 +291,13 @@ def plan(specs: Mapping[str, Spec]) -> list[Block]:
                 if stop == size:
                     break
     return blocks
+
+
+def _block_sizes(nbytes: int, ways: int) -> Iterator[int]:
+    rounds, rest = divmod(nbytes, ways * BLOCK_BYTES)
+    grain = BLOCK_BYTES // 16  # whole chunks of a pack
+    share = max(2, -(-rest // (ways * grain))) * grain
+    return chain(repeat(BLOCK_BYTES, rounds * ways), repeat(share))
 
 
 def length(block: Block) -> int:
