@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptstore.dtypes import is_inexact
+from ckptstore.engine import halves
 from ckptstore.engine.arithmetic import Mean, wide_dtype
 from ckptstore.engine.rounding import all_finite, round_into
 from ckptstore.errors import CkptError, NotApplicableError
@@ -198,8 +199,10 @@ class Merged(Combined):
                 raise self._refuse(part, "the strategy's function returned NaN or infinity")
 
     def _apply(self, stack: np.ndarray, target: np.ndarray) -> None:
+        exact = halves.widened(stack) if halves.applies_to(stack.dtype) else stack
+        wide = exact.astype(wide_dtype(stack.dtype))
         try:
-            merged = np.asarray(self._function(stack.astype(wide_dtype(stack.dtype))))
+            merged = np.asarray(self._function(wide))
         except CkptError:
             raise
         except Exception as error:

@@ -66,8 +66,20 @@ def median(history: History, *, k: int = 5) -> Merge:
 
 
 def _median(block: np.ndarray) -> np.ndarray:
-    ordered = np.sort(block, axis=0)  # several times faster than np.median on short columns
-    return (ordered[(len(block) - 1) // 2] + ordered[len(block) // 2]) / 2
+    # On short columns, sorting is several times faster than np.median.
+    ordered = _lower_half(block) if len(block) <= 8 else np.sort(block, axis=0)
+    return np.add(ordered[(len(block) - 1) // 2], ordered[len(block) // 2]) / 2
+
+
+def _lower_half(block: np.ndarray) -> list[np.ndarray]:
+    """The sorted rows up to the middle one. For a few, inserting whole rows beats `np.sort`."""
+    lowest: list[np.ndarray] = []
+    for row in block:
+        for at, kept in enumerate(lowest):
+            lowest[at], row = np.minimum(kept, row), np.maximum(kept, row)
+        if len(lowest) <= len(block) // 2:
+            lowest.append(row)
+    return lowest
 
 
 def _times(history: History) -> list[int]:

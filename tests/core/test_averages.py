@@ -1,5 +1,6 @@
 """The built-in averaging strategies, against their formulas."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -36,6 +37,15 @@ def mean_of(*epochs):
 def test_each_equals_its_formula(store, strategy, options, expected):
     record(store, "r", [{"w": row} for row in WEIGHTS], LOSSES)
     np.testing.assert_allclose(store.ensemble(strategy, **options).weights["w"], expected, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_a_median_of_any_count_equals_numpys(store, dtype):
+    rows = np.random.default_rng(0).integers(-40, 40, (11, 70_001)).astype(dtype)  # many ties
+    record(store, "r", [{"w": row} for row in rows], list(range(11)))
+    for k in range(1, 12):
+        median = store.ensemble("median", k=k).weights["w"]
+        np.testing.assert_array_equal(median.astype("f8"), np.median(rows[:k].astype("f8"), axis=0))
 
 
 @pytest.mark.parametrize("options", [{"decay": 2}, {"power": -1}, {"decay": 0.5, "power": 1}])
