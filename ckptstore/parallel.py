@@ -16,6 +16,8 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 THREADS = min(_CORES or 1, 4)
 WAITING_THREADS = min(2 * THREADS, 4)
 """For work that also waits on a disk."""
+REMOTE_THREADS = 8
+"""For reading blocks over a network."""
 
 
 def ordered_map(

@@ -17,7 +17,7 @@ import xxhash
 from ckptstore.dtypes import storable
 from ckptstore.errors import CkptError, some
 from ckptstore.notices import progress
-from ckptstore.parallel import THREADS, WAITING_THREADS, for_each, ordered_map
+from ckptstore.parallel import REMOTE_THREADS, THREADS, WAITING_THREADS, for_each, ordered_map
 
 BLOCK_BYTES = 4 << 20
 
@@ -130,7 +130,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     @property
     def _threads(self) -> int:
-        return 8 if self.remote else WAITING_THREADS if self.cold else THREADS
+        return REMOTE_THREADS if self.remote else WAITING_THREADS if self.cold else THREADS
 
     @property
     def _ways(self) -> int:
@@ -220,13 +220,13 @@ class Buffered(Tensors):
 
     def fill(self, source: Tensors) -> "Buffered":
         if (ways := source._ways) not in self._jobs:
-            self._jobs[ways] = [(block, self._stretch(block)) for block in plan(self.specs, ways)]
+            self._jobs[ways] = [(block, self.stretch(block)) for block in plan(self.specs, ways)]
         source._read_all_into(self._jobs[ways])
         return self
 
     def read(self, block: Block) -> np.ndarray:
         if len(stretches(block, self._offsets)) == 1:
-            return self._stretch(block)
+            return self.stretch(block)
         return super().read(block)
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
@@ -237,7 +237,8 @@ class Buffered(Tensors):
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
         return map(self.read, blocks)
 
-    def _stretch(self, block: Block) -> np.ndarray:
+    def stretch(self, block: Block) -> np.ndarray:
+        """The memory of a block that `plan` cut from these tensors."""
         name, start, _ = block[0]
         start += self._offsets[name]
         return self._buffers[self.specs[name].dtype][start : start + length(block)]
@@ -245,7 +246,7 @@ class Buffered(Tensors):
     def __getitem__(self, name: str) -> np.ndarray:
         name = self._resolve(name)
         spec = self.specs[name]
-        return self._stretch([Slice(name, 0, spec.size)]).reshape(spec.shape)
+        return self.stretch([Slice(name, 0, spec.size)]).reshape(spec.shape)
 
 
 class Overlay(Tensors):

@@ -45,15 +45,21 @@ class Mean:
             return True
         total, terms = self._sums[: out.size], iter(terms)
         for number, share in enumerate(self._shares):
-            _add(total, next(terms), share, first=number == 0)
-        if out.itemsize > 2:
-            divide(total, self._divisor, out)
-        else:
-            round_into(out, divide(total, self._divisor, total))
-        return all_finite(out)
+            add(total, next(terms), share, first=number == 0)
+        return store_quotient(out, total, self._divisor)
 
 
-def _add(sums: np.ndarray, arrays: Term, share: float, first: bool) -> None:
+def store_quotient(out: np.ndarray, total: np.ndarray, divisor: float) -> bool:
+    """Fill `out`, using up `total`, and say whether it is finite."""
+    if out.itemsize > 2:
+        divide(total, divisor, out)
+    else:
+        round_into(out, divide(total, divisor, total))
+    return all_finite(out)
+
+
+def add(sums: np.ndarray, arrays: Term, share: float = 1, first: bool = False) -> None:
+    """Add a share of the arrays to the sums. The `first` replaces whatever they held."""
     most = TILE if share == 1 else TILE // 2  # products need memory of their own
     for total, values in laid_on(sums, _tiles(arrays, most)):
         if halves.applies_to(values.dtype):

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ckptstore.checkpoint import Checkpoint
+from ckptstore.engine.arithmetic import add, store_quotient
 from ckptstore.engine.combined import Averaged
-from ckptstore.engine.rounding import round_into
-from ckptstore.tensors import Buffered, Overlay, Tensors
+from ckptstore.parallel import REMOTE_THREADS, THREADS, for_each
+from ckptstore.tensors import Block, Buffered, Overlay, Spec, Tensors, length, plan
 
 
 class RunningMean:
@@ -18,7 +19,8 @@ class RunningMean:
 
     def __init__(self) -> None:
         self._summed: set[Checkpoint] = set()
-        self._sums: dict[str, np.ndarray] = {}
+        self._specs: dict[str, Spec] = {}
+        self._sums: list[tuple[Block, np.ndarray]] = []
 
     def of(self, members: Sequence[Checkpoint], average: Averaged) -> Tensors:
         """The values of `average`, the plain mean of `members`, which keeps the odd cases."""
@@ -29,19 +31,20 @@ class RunningMean:
             return average
         *kept, final = members
         summed, self._summed = self._summed, set()  # a read that fails leaves no half-made sum
-        if not summed or not summed <= set(kept) or self._sums.keys() != specs.keys():
-            summed = set()
-            self._sums = {name: np.full(spec.size, -0.0) for name, spec in specs.items()}
-        with np.errstate(invalid="ignore"):
-            for member in kept:
-                if member not in summed:
-                    for (name, start, stop), values in views[member].pieces(specs):
-                        self._sums[name][start:stop] += values.astype(np.float64)
-            self._summed = set(kept)
-            mean = Buffered(specs)
-            for (name, start, stop), values in views[final].pieces(specs):
-                total = self._sums[name][start:stop] + values.astype(np.float64)
-                if not np.isfinite(total).all():
-                    return average
-                round_into(mean[name].reshape(-1)[start:stop], total / len(members))
-        return Overlay(average, mean)
+        if not summed or not summed <= set(kept) or self._specs != specs:
+            summed, self._specs = set(), specs
+            self._sums = [(block, np.full(length(block), -0.0)) for block in plan(specs)]
+        added = [views[member] for member in kept if member not in summed]
+        mean, finite = Buffered(self._specs), []
+
+        def fill(job: tuple[Block, np.ndarray]) -> None:
+            block, sums = job
+            with np.errstate(over="ignore", invalid="ignore"):
+                for view in added:
+                    add(sums, view.borrow(block))
+                add(total := sums.copy(), views[final].borrow(block))
+                finite.append(store_quotient(mean.stretch(block), total, len(members)))
+
+        for_each(fill, self._sums, REMOTE_THREADS if average.remote else THREADS)
+        self._summed = set(kept)
+        return Overlay(average, mean) if all(finite) else average

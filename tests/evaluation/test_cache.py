@@ -99,6 +99,19 @@ def test_the_running_mean_equals_the_engines(store, dtype):
         assert running.of(members, engine).fingerprint() == engine.fingerprint()
 
 
+def test_the_running_mean_spans_blocks_and_members_in_another_order(store, monkeypatch):
+    monkeypatch.setattr("ckptstore.tensors.BLOCK_BYTES", 256)
+    random, dtypes = np.random.default_rng(0), {"a": "f4", "b": "f2", "c": "f4", "d": "f2"}
+    with store.record("a") as run:
+        for _ in range(5):
+            names = map(str, random.permutation(list(dtypes)))
+            run.add({n: random.normal(size=ord(n) * 3).astype(dtypes[n]) for n in names})
+    history, running = list(store.history("a")), RunningMean()
+    for k in range(2, 6):
+        engine = Average(history[:k]).weights
+        assert running.of(history[:k], engine).fingerprint() == engine.fingerprint()
+
+
 def test_the_running_mean_leaves_diverged_weights_for_the_engine_to_refuse(store):
     with store.record("a") as run:
         for epoch, value in enumerate([1, np.nan, 3], 1):
