@@ -45,7 +45,7 @@ def _of_singles(out: np.ndarray, first: Term, second: Term) -> bool:
 
 def _of_halves(out: np.ndarray, terms: Sequence[Term]) -> bool:
     room, spare = scratch_words(2 * (out.size + 16)).reshape(2, -1)[:, : out.size + 1]
-    if (inexact := _far_apart(terms, room, spare)) is None:
+    if (inexact := _far_apart(terms, room[:-1])) is None:
         return False
     total = halves.widen_into(terms[0], room)
     for term in terms[1:]:
@@ -58,27 +58,30 @@ def _of_halves(out: np.ndarray, terms: Sequence[Term]) -> bool:
     return True
 
 
-def _far_apart(terms: Sequence[Term], room: np.ndarray, spare: np.ndarray) -> np.ndarray | None:
+def _far_apart(terms: Sequence[Term], room: np.ndarray) -> np.ndarray | None:
     """The places where the terms' exponents differ by more than float32 has bits to spare.
 
     None if a term is not finite, or is so large that a sum might not be.
     """
-    dtype = terms[0][0].dtype
-    mask, fraction_bits = halves.exponent_mask(dtype), 10 if dtype == np.float16 else 7
-    least, most = room[:-1].view(np.uint16).reshape(2, -1)
-    exponents = spare.view(np.uint16)[: least.size]
+    least, most, exponents, _ = room.view(np.uint8).reshape(4, -1)
     for number, term in enumerate(terms):
         for target, values in laid_on(exponents if number else most, term):
-            np.bitwise_and(values.view(np.uint16), mask, out=target)
+            np.right_shift(
+                values.view(np.uint16), 7, out=target, casting="unsafe"
+            )  # drops the sign
         if number:
             np.minimum(least if number > 1 else most, exponents, out=least)
             np.maximum(most, exponents, out=most)
-    carries = (len(terms) - 1).bit_length()
-    if (highest := most.max(initial=0)) >= mask - (carries << fraction_bits):
+    fraction_bits = 10 if terms[0][0].dtype == np.float16 else 7
+    one, carries = 1 << (fraction_bits - 7), (len(terms) - 1).bit_length()
+    if one > 1:  # the fraction's first bits came along
+        least &= 256 - one
+        most &= 256 - one
+    if (highest := most.max(initial=0)) >= 256 - (1 + carries) * one:
         return None
-    reach = (23 - fraction_bits - carries) << fraction_bits
+    reach = (23 - fraction_bits - carries) * one
     # A subnormal's last bit is worth as much as that of a number with an exponent of 1.
-    safe = reach + (1 << fraction_bits)
+    safe = reach + one
     if highest <= safe:
         return _NOWHERE
     places = np.flatnonzero(np.subtract(most, least, out=least) > reach)
