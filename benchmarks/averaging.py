@@ -106,10 +106,10 @@ def _warm(model: Model, folder: Path, paths: list[Path]) -> Iterator[Row]:
         "NumPy": lambda: to_file(with_numpy, safetensors.numpy, "NumPy"),
         "torch": lambda: to_file(with_torch, safetensors.torch, "torch"),
     }
-    limit, itemsize = "bare loop and write", np.dtype(model.dtype).itemsize
+    limit = "bare loop and write"
     output = folder / f"{limit}.out.safetensors"
     ready = b"".join(array.tobytes() for array in recipe().weights.load().values())
-    export = partial(bare_export, _packs(folder, k), itemsize, output, ready)
+    export = partial(bare_export, _packs(folder, k), np.dtype(model.dtype), output, ready)
     times = race(
         contenders | {limit: export},
         rounds,
@@ -151,7 +151,7 @@ def _rounds(model: Model, k: int) -> int:
 
 
 def _bare(model: Model, folder: Path, k: int, direct: bool = False) -> Callable[[], object]:
-    return partial(bare_loop, _packs(folder, k), np.dtype(model.dtype).itemsize, direct)
+    return partial(bare_loop, _packs(folder, k), np.dtype(model.dtype), direct)
 
 
 def _packs(folder: Path, k: int) -> list[Path]:

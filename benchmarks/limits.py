@@ -4,70 +4,89 @@ import json
 import math
 import mmap
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, cycle
 from pathlib import Path
 
+import numkong
 import numpy as np
 from crc32c import crc32c
 
 from benchmarks.harness import files_under
+from ckptstore.engine import halves
 from ckptstore.engine.few import MOST_TERMS
 from ckptstore.parallel import THREADS, WAITING_THREADS
 from ckptstore.syncing import EagerFile
 
-_STEP = 1 << 19
+_READ_BYTES, _WRITE_BYTES = 2 << 20, 1 << 19
 
 
 def bare_loop(
-    packs: list[Path], itemsize: int, direct: bool = False, keep: bool = True
+    packs: list[Path], dtype: np.dtype, direct: bool = False, keep: bool = True
 ) -> list[np.ndarray]:
-    """Read, take CRCs, sum, divide and hand back each tensor: the least that NumPy must do.
+    """Read, take CRCs, sum, divide and hand back each tensor: the least that must be done.
 
-    It chooses nothing and refuses nothing, and its result is no true mean. 16-bit values are only
-    widened and narrowed as whole numbers, which costs less than any true conversion. Sums are in
-    float32 wherever ours can be, but with no check that they are exact. Without `keep`, the
-    result's memory is never touched.
+    It chooses nothing and refuses nothing, and sums the stored checksums along with the weights.
+    Sums are in float32 wherever ours can be, but with no check that they are exact, and no care
+    for rounding twice. Without `keep`, the result's memory is never touched.
     """
-    kind = np.dtype("f4" if itemsize == 4 else "u2")
-    wide = "f4" if len(packs) <= MOST_TERMS[itemsize] else "f8"
+    step = _READ_BYTES // dtype.itemsize
     first, *_ = [(pack / "zarr.json").read_bytes() for pack in packs]
     shapes = json.loads(first)["attributes"]["shapes"]
-    sizes = {shard.name: shard.stat().st_size // itemsize for shard in packs[0].glob("c.*")}
-    result = np.empty(sum(sizes.values()), kind)
+    sizes = {shard.name: shard.stat().st_size // dtype.itemsize for shard in packs[0].glob("c.*")}
+    result = np.empty(sum(sizes.values()), dtype)
     shards = zip(sizes, np.split(result, np.cumsum([*sizes.values()])), strict=False)
     # Two steps at a time, so that threads seldom meet in one page of the result.
-    jobs = iter([(n, out, at) for n, out in shards for at in range(0, out.size, 2 * _STEP)])
+    jobs = iter([(n, out, at) for n, out in shards for at in range(0, out.size, 2 * step)])
 
-    def work(_: int) -> None:
-        read = np.frombuffer(_huge_pages(2 << 20), kind)[:_STEP]
-        buffers = read, np.empty(_STEP, "u4"), np.empty(_STEP, wide)
-        discarded = np.empty(_STEP, kind)
+    def work(thread: int) -> None:
+        *buffers, discarded, sums, room = _working_memory(thread)
+        buffers = buffers if len(packs) == 2 else buffers[:1]
+        sums = sums.view("f4" if len(packs) <= MOST_TERMS[dtype.itemsize] else "f8")
+        room, discarded = room.view("i4"), discarded.view(dtype)
+
+        def terms(name: str, at: int, size: int) -> Iterator[np.ndarray]:
+            for pack, buffer in zip(packs, cycle(buffers)):
+                with _opened(f"{pack}/{name}", direct) as file:
+                    os.preadv(file.fileno(), [buffer], at * dtype.itemsize)
+                values = buffer.view(dtype)[:size]
+                crc32c(values.view(np.uint8))
+                yield values
+
         for name, out, start in jobs:
-            for at in range(start, min(out.size, start + 2 * _STEP), _STEP):
-                target = out[at : at + _STEP] if keep else discarded[: out.size - at]
-                values, words, total = (buffer[: target.size] for buffer in buffers)
-                singles = values if itemsize == 4 else words.view("f4")
-                for pack in packs:
-                    with _opened(f"{pack}/{name}", direct) as file:
-                        os.preadv(file.fileno(), [read], at * itemsize)
-                    crc32c(values)
-                    if itemsize == 2:
-                        words[:] = values
-                    if pack is packs[0]:
-                        total[:] = singles
-                    else:
-                        total += singles
-                mean = target if itemsize == 4 else singles
-                np.divide(total, len(packs), out=mean, casting="unsafe")
-                if itemsize == 2:
-                    target[:] = words
+            for at in range(start, min(out.size, start + 2 * step), step):
+                target = out[at : at + step] if keep else discarded[: out.size - at]
+                if len(packs) == 2:
+                    numkong.blend(*terms(name, at, target.size), alpha=0.5, beta=0.5, out=target)
+                else:
+                    _mean(target, terms(name, at, target.size), sums, room)
 
     threads = WAITING_THREADS if direct else THREADS
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(np.errstate(all="ignore")(work), range(threads)))
-    offsets = accumulate((math.prod(shape) * itemsize for shape in shapes), initial=0)
-    return [np.ndarray(shape, kind, result, at) for shape, at in zip(shapes, offsets, strict=False)]
+    offsets = accumulate((math.prod(shape) * dtype.itemsize for shape in shapes), initial=0)
+    return [np.ndarray(size, dtype, result, at) for size, at in zip(shapes, offsets, strict=False)]
+
+
+@cache
+def _working_memory(thread: int) -> list[np.ndarray]:
+    """Kept from run to run, since fresh pages would slow a small model's loop."""
+    return [np.frombuffer(_huge_pages(n * _READ_BYTES), np.uint8) for n in (1, 1, 1, 4, 3)]
+
+
+def _mean(out: np.ndarray, terms: Iterator[np.ndarray], sums: np.ndarray, room: np.ndarray) -> None:
+    total, room, count = sums[: out.size], room[: out.size + 1], 0
+    for count, values in enumerate(terms, 1):
+        singles = halves.widen_into([values], room) if out.itemsize == 2 else values
+        if count == 1:
+            total[:] = singles
+        else:
+            total += singles
+    np.divide(total, count, out=singles if out.itemsize == 2 else out, casting="unsafe")
+    if out.itemsize == 2:
+        halves.narrow_into(out, singles)
 
 
 def read_through(places: list[Path], direct: bool) -> None:
@@ -92,18 +111,19 @@ def raw_write(path: Path, arrays: list[np.ndarray]) -> None:
         os.fsync(file.fileno())
 
 
-def bare_export(packs: list[Path], itemsize: int, path: Path, ready: bytes) -> None:
+def bare_export(packs: list[Path], dtype: np.dtype, path: Path, ready: bytes) -> None:
     """The bare loop beside the writing of a ready result, so that neither waits for the other."""
 
     def write() -> None:
         data = memoryview(ready)
         with EagerFile(path) as file:
-            file.write_all([data[at : at + _STEP] for at in range(0, len(data), _STEP)])
+            starts = range(0, len(data), _WRITE_BYTES)
+            file.write_all([data[at : at + _WRITE_BYTES] for at in starts])
             os.fsync(file.fileno())
 
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(write)
-        bare_loop(packs, itemsize, keep=False)
+        bare_loop(packs, dtype, keep=False)
         writing.result()
 
 
