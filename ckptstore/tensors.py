@@ -272,7 +272,8 @@ def by_dtype(specs: Mapping[str, Spec]) -> dict[np.dtype, list[str]]:
 def plan(specs: Mapping[str, Spec], ways: int = 1) -> list[Block]:
     """Cut tensors into blocks, in the order of `by_dtype`. An empty tensor gets an empty slice.
 
-    Each type's last blocks are evened out, so that `ways` threads finish together.
+    Each type's last blocks are smaller, so that `ways` threads finish together, and little is then
+    left to write.
     """
     blocks: list[Block] = []
     for dtype, names in by_dtype(specs).items():
@@ -295,10 +296,14 @@ def plan(specs: Mapping[str, Spec], ways: int = 1) -> list[Block]:
 
 
 def _block_sizes(nbytes: int, ways: int) -> Iterator[int]:
-    rounds, rest = divmod(nbytes, ways * BLOCK_BYTES)
-    grain = BLOCK_BYTES // 16  # whole chunks of a pack
+    if ways == 1:
+        return repeat(BLOCK_BYTES)
+    half, grain = BLOCK_BYTES // 2, BLOCK_BYTES // 16  # whole chunks of a pack
+    rounds, rest = divmod(nbytes, ways * half)
+    whole = max(0, rounds // 2 - 1)
     share = max(2, -(-rest // (ways * grain))) * grain
-    return chain(repeat(BLOCK_BYTES, rounds * ways), repeat(share))
+    tapering = repeat(half, (rounds - 2 * whole) * ways)
+    return chain(repeat(BLOCK_BYTES, whole * ways), tapering, repeat(share))
 
 
 def length(block: Block) -> int:
