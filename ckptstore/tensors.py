@@ -296,14 +296,15 @@ def plan(specs: Mapping[str, Spec], ways: int = 1) -> list[Block]:
 
 
 def _block_sizes(nbytes: int, ways: int) -> Iterator[int]:
+    """Whole blocks, then a round or two of halves, then the rest in even parts."""
     if ways == 1:
         return repeat(BLOCK_BYTES)
-    half, grain = BLOCK_BYTES // 2, BLOCK_BYTES // 16  # whole chunks of a pack
+    half, grain = BLOCK_BYTES // 2, BLOCK_BYTES // 16  # both are multiples of a pack's chunk
     rounds, rest = divmod(nbytes, ways * half)
     whole = max(0, rounds // 2 - 1)
-    share = max(2, -(-rest // (ways * grain))) * grain
+    last = max(2, -(-rest // (ways * grain))) * grain
     tapering = repeat(half, (rounds - 2 * whole) * ways)
-    return chain(repeat(BLOCK_BYTES, whole * ways), tapering, repeat(share))
+    return chain(repeat(BLOCK_BYTES, whole * ways), tapering, repeat(last))
 
 
 def length(block: Block) -> int:

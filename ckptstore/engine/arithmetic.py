@@ -50,7 +50,7 @@ class Mean:
 
 
 def store_quotient(out: np.ndarray, total: np.ndarray, divisor: float) -> bool:
-    """Fill `out`, using up `total`, and say whether it is finite."""
+    """Fill `out`, and say whether it is finite. `total` may be overwritten."""
     if out.itemsize > 2:
         divide(total, divisor, out)
     else:
@@ -62,7 +62,7 @@ def add(sums: np.ndarray, arrays: Term, share: float = 1, first: bool = False) -
     """Add a share of the arrays to the sums. The `first` replaces whatever they held."""
     most = TILE if share == 1 else TILE // 2  # products need memory of their own
     for total, values in laid_on(sums, _tiles(arrays, most)):
-        if halves.applies_to(values.dtype):
+        if halves.has_sound_kernels(values.dtype):
             values = halves.widened(values)
         if first:
             np.copyto(total, values, casting="unsafe")

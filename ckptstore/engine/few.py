@@ -18,11 +18,12 @@ _SUBNORMAL = np.array([1], np.uint32).view(np.float32)
 
 
 def applies_to(dtype: np.dtype, count: int) -> bool:
+    """Whether `store_mean` is right for this many terms of this type, on this processor."""
     if not 2 <= count <= MOST_TERMS.get(dtype.itemsize, 0):
         return False
     # A library may have set the processor to take subnormal numbers as zero.
     kept = _SUBNORMAL.astype(np.float64).astype(np.float32).view(np.uint32)[0]
-    return bool(kept) and (dtype.itemsize == 4 or halves.applies_to(dtype))
+    return bool(kept) and (dtype.itemsize == 4 or halves.has_sound_kernels(dtype))
 
 
 def store_mean(out: np.ndarray, terms: Sequence[Term]) -> bool:
@@ -63,28 +64,27 @@ def _far_apart(terms: Sequence[Term], room: np.ndarray) -> np.ndarray | None:
 
     None if a term is not finite, or is so large that a sum might not be.
     """
-    least, most, exponents, _ = room.view(np.uint8).reshape(4, -1)
+    least, most, exponents, spread = room.view(np.uint8).reshape(4, -1)
     for number, term in enumerate(terms):
+        # The byte after the sign: a bfloat16's exponent, or a float16's and three bits more.
         for target, values in laid_on(exponents if number else most, term):
-            np.right_shift(
-                values.view(np.uint16), 7, out=target, casting="unsafe"
-            )  # drops the sign
+            np.right_shift(values.view(np.uint16), 7, out=target, casting="unsafe")
         if number:
             np.minimum(least if number > 1 else most, exponents, out=least)
             np.maximum(most, exponents, out=most)
     fraction_bits = 10 if terms[0][0].dtype == np.float16 else 7
-    one, carries = 1 << (fraction_bits - 7), (len(terms) - 1).bit_length()
-    if one > 1:  # the fraction's first bits came along
-        least &= 256 - one
-        most &= 256 - one
-    if (highest := most.max(initial=0)) >= 256 - (1 + carries) * one:
+    doubling, carries = 1 << (fraction_bits - 7), (len(terms) - 1).bit_length()
+    if doubling > 1:
+        least &= 256 - doubling
+        most &= 256 - doubling
+    if (highest := most.max(initial=0)) >= 256 - (1 + carries) * doubling:
         return None
-    reach = (23 - fraction_bits - carries) * one
+    reach = (23 - fraction_bits - carries) * doubling
     # A subnormal's last bit is worth as much as that of a number with an exponent of 1.
-    safe = reach + one
+    safe = reach + doubling
     if highest <= safe:
         return _NOWHERE
-    places = np.flatnonzero(np.subtract(most, least, out=least) > reach)
+    places = np.flatnonzero(np.subtract(most, least, out=spread) > reach)
     return places[most[places] > safe]
 
 

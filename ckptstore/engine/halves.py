@@ -26,26 +26,28 @@ def exponent_mask(dtype: np.dtype) -> int:
 
 
 @cache
-def applies_to(dtype: np.dtype) -> bool:
-    """Whether the functions below serve this type, and give NumPy's bits.
+def has_sound_kernels(dtype: np.dtype) -> bool:
+    """Whether the functions below serve this type, and agree with NumPy on a sample.
 
     NumKong has other kernels for each kind of processor, and no test can have met them all.
     """
     if dtype.itemsize != 2:
         return False
     # At every scale, of both signs: neighbours, whose mean is a tie, and values far apart.
-    some = np.arange(0, exponent_mask(dtype) - 1, 37, dtype=np.uint16)
-    pairs = np.hstack([[some, some + 1], [some, some[::-1] | 0x8000]])
+    infinity = exponent_mask(dtype)
+    some = np.arange(0, infinity - 1, 37, dtype=np.uint16)
+    not_finite = np.array([[infinity, infinity, 0x7FFF], [1, 0x8000 | infinity, 1]], np.uint16)
+    pairs = np.hstack([not_finite, [some, some + 1], [some, some[::-1] | 0x8000]])
     first, second = np.hstack([pairs, pairs ^ 0x8000]).view(dtype)
-    singles = first.astype(np.float32)
-    with np.errstate(under="ignore"):
-        means = singles / 2 + second.astype(np.float32) / 2
-        expected = means.astype(dtype).tobytes()
     narrowed, halved = np.empty((2, first.size), dtype)
-    narrow_into(narrowed, means)
-    halfway(halved, [first], [second])
-    exact = widen_into([first], np.empty(first.size + 1, np.int32)).tobytes() == singles.tobytes()
-    return exact and narrowed.tobytes() == halved.tobytes() == expected
+    with np.errstate(all="ignore"):
+        singles = first.astype(np.float32)
+        means = singles / 2 + second.astype(np.float32) / 2
+        narrow_into(narrowed, means)
+        halfway(halved, [first], [second])
+        found = [widen_into([first], np.empty(first.size + 1, np.int32)), narrowed, halved]
+        expected = [singles, *[means.astype(dtype)] * 2]
+        return np.array_equal(np.array(found, "f4"), np.array(expected, "f4"), equal_nan=True)
 
 
 def widened(values: np.ndarray) -> np.ndarray:
@@ -60,7 +62,8 @@ def widen_into(term: Term, room: np.ndarray) -> np.ndarray:
     singles = room[:-1].view(np.float32)
     if term[0].dtype == np.float16:
         for target, values in laid_on(singles, term):
-            numkong.astype(values, "float32", out=target)
+            # A response from a bucket may start at an odd address, which NumKong refuses.
+            numkong.astype(np.require(values, requirements="A"), "float32", out=target)
         return singles
     # A bfloat16 is the top half of a float32, so it is copied to words that start two bytes on.
     # NumKong is slower at this, and on Arm gets it wrong, by going through float16.
@@ -78,7 +81,7 @@ def narrow_into(out: np.ndarray, singles: np.ndarray) -> None:
 
 
 def halfway(out: np.ndarray, first: Term, second: Term) -> None:
-    """The mean of two. Its one inexact step is harmless: float32 has more than twice the bits."""
+    """The mean of two. Rounding to float32 first changes nothing, as it has over twice the bits."""
     import numkong
 
     rows = scratch_words(out.size).view(np.uint16).reshape(2, -1)

@@ -14,7 +14,7 @@ def round_into(out: np.ndarray, wide: np.ndarray) -> None:
         if out.itemsize > 2:
             np.copyto(out, wide, casting="unsafe")
             return
-        quick = halves.applies_to(out.dtype)
+        quick = halves.has_sound_kernels(out.dtype)
         for at in range(0, out.size, TILE):
             target, tile = out[at : at + TILE], wide[at : at + TILE]
             singles = off_false_ties(tile, scratch_words(tile.size))

@@ -26,7 +26,7 @@ class RunningMean:
         """The values of `average`, the plain mean of `members`, which keeps the odd cases."""
         views = {c: member.weights for c, member in zip(members, average.members, strict=True)}
         specs = {name: spec for name, spec in average.specs.items() if name in average.varying}
-        # Only narrow floats add up in float64 with room to spare, so that order does not matter.
+        # The order of adding differs, which hardly shows where float64 has many bits to spare.
         if len(views) < len(members) or any(spec.dtype.itemsize > 4 for spec in specs.values()):
             return average
         *kept, final = members

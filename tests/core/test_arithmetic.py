@@ -146,6 +146,17 @@ def test_a_term_that_is_not_finite_is_noticed_anywhere(dtype, count, bad):
         assert not Mean(out.dtype, 100, [1] * count).store(out, ([row] for row in terms))
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_terms_may_start_at_an_odd_address(dtype, count):
+    """As a bucket's responses may."""
+    terms = np.random.default_rng(count).normal(size=(count, 999)).astype(dtype)
+    shifted = [[np.frombuffer(b"." + row.tobytes(), dtype, offset=1)] for row in terms]
+    out = np.empty(999, dtype)
+    assert Mean(out.dtype, out.size, [1] * count).store(out, shifted)
+    assert out.tobytes() == rounded(terms.astype("f8").sum(axis=0) / count, dtype).tobytes()
+
+
 def test_finite_values_may_have_an_infinite_sum():
     assert all_finite(np.full((3, 50), 3e38, np.float32))
 
@@ -197,11 +208,11 @@ def test_a_kernel_that_loses_the_last_bit_is_not_used(monkeypatch, request, dtyp
         right(*arguments, out=out, **options)
         out.view(np.uint16)[...] &= 0xFFFE
 
-    assert halves.applies_to(dtype)
+    assert halves.has_sound_kernels(dtype)
     right = getattr(numkong, kernel)
     monkeypatch.setattr(numkong, kernel, careless)
-    halves.applies_to.cache_clear()
-    request.addfinalizer(halves.applies_to.cache_clear)
+    halves.has_sound_kernels.cache_clear()
+    request.addfinalizer(halves.has_sound_kernels.cache_clear)
     for count in (2, 3, 7):
         terms = np.random.default_rng(count).normal(size=(count, 999)).astype(dtype)
         assert Mean(dtype, 999, [1] * count).store(out := np.empty(999, dtype), terms[:, None])

@@ -130,6 +130,14 @@ def test_a_bad_recipe_is_explained(store, make, message):
         make(record(store, "r", scalars(1, 2)))
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize(("value", "message"), [(None, "returned NaN"), ("x", "function failed")])
+def test_a_merge_that_gives_no_numbers_is_explained(store, dtype, value, message):
+    history = record(store, "r", scalars(1, 2, dtype=dtype))
+    with pytest.raises(CkptError, match=message):
+        Merge(history, lambda block: [value] * block.shape[1]).weights.load()
+
+
 @pytest.mark.parametrize("strategy", ["cs", "median"])
 def test_memory_grows_with_neither_k_nor_the_model(store, tmp_path, monkeypatch, strategy):
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 1 << 17)
