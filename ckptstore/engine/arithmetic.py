@@ -62,8 +62,7 @@ def add(sums: np.ndarray, arrays: Term, share: float = 1, first: bool = False) -
     """Add a share of the arrays to the sums. The `first` replaces whatever they held."""
     most = TILE if share == 1 else TILE // 2  # products need memory of their own
     for total, values in laid_on(sums, _tiles(arrays, most)):
-        if halves.has_sound_kernels(values.dtype):
-            values = halves.widened(values)
+        values = halves.widened(values)
         if first:
             np.copyto(total, values, casting="unsafe")
             if share != 1:

@@ -199,8 +199,7 @@ class Merged(Combined):
                 raise self._refuse(part, "the strategy's function returned NaN or infinity")
 
     def _apply(self, stack: np.ndarray, target: np.ndarray) -> None:
-        exact = halves.widened(stack) if halves.has_sound_kernels(stack.dtype) else stack
-        wide = exact.astype(wide_dtype(stack.dtype))
+        wide = halves.widened(stack).astype(wide_dtype(stack.dtype))
         try:
             merged = np.asarray(self._function(wide)).astype(wide.dtype, copy=False)
         except CkptError:

@@ -51,7 +51,9 @@ def has_sound_kernels(dtype: np.dtype) -> bool:
 
 
 def widened(values: np.ndarray) -> np.ndarray:
-    """As float32, in `scratch_words`."""
+    """The same values: as float32 in `scratch_words` if the kernels serve, or else as they are."""
+    if not has_sound_kernels(values.dtype):
+        return values
     return widen_into([values], scratch_words(values.size + 1)).reshape(values.shape)
 
 
