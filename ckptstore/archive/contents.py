@@ -14,9 +14,10 @@ from ckptstore.archive.parts import write_part
 from ckptstore.archive.records import Record, current
 from ckptstore.archive.root import REPAIR, Archive, StoredRun, open_storage
 from ckptstore.archive.storage import DOCUMENT
+from ckptstore.blocks import Block
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import DamageError, PrunedError, StorageError, some
-from ckptstore.tensors import Block, Tensors, hash_text
+from ckptstore.tensors import Tensors, hash_text
 
 Result = TypeVar("Result")
 

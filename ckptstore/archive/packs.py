@@ -14,10 +14,11 @@ import numpy as np
 from ckptstore.archive.documents import checksum_of, seal, unseal
 from ckptstore.archive.shards import Shards
 from ckptstore.archive.storage import DOCUMENT, Storage
+from ckptstore.blocks import Block, Spec, route, stretches
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import DamageError
 from ckptstore.parallel import ordered_map
-from ckptstore.tensors import Block, Spec, Tensors, as_bytes, digesting, route, stretches
+from ckptstore.tensors import Tensors, as_bytes, digesting
 
 PackRef = Sequence[str]
 """A pack's name and the checksum of its metadata."""

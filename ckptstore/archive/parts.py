@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import xxhash
 
 from ckptstore.archive.packs import Pack, Packed, Shelf
-from ckptstore.tensors import Slice, Spec, Tensors, as_bytes, by_dtype
+from ckptstore.blocks import Slice, Spec, by_dtype
+from ckptstore.tensors import Tensors, as_bytes
 
 LONGEST_CHAIN = 15
 _PROBE_FROM = 1 << 18

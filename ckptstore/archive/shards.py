@@ -14,9 +14,9 @@ import numpy as np
 
 from ckptstore.archive import crcs
 from ckptstore.archive.storage import Bytes, Storage
+from ckptstore.blocks import laid_on
 from ckptstore.errors import DamageError
 from ckptstore.parallel import THREADS, for_each, ordered_map
-from ckptstore.tensors import laid_on
 
 Result = TypeVar("Result")
 

@@ -15,9 +15,10 @@ from ckptstore.archive.packs import Pack, Packed, PackRef, Shelf
 from ckptstore.archive.records import Record
 from ckptstore.archive.root import ROOT_DOCUMENT, Archive
 from ckptstore.archive.storage import DOCUMENT
+from ckptstore.blocks import plan
 from ckptstore.errors import DamageError, some
 from ckptstore.notices import Advance, progress
-from ckptstore.tensors import fingerprint, plan
+from ckptstore.tensors import fingerprint
 
 _WHOLE = ""  # stands for all of a pack's tensors, when not even their names can be read
 

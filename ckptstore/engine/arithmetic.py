@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from ckptstore.alignment import aligned
+from ckptstore.blocks import laid_on
 from ckptstore.engine import few, halves
 from ckptstore.engine.halves import Term
 from ckptstore.engine.memory import TILE, keep_freed
 from ckptstore.engine.rounding import all_finite, divide, round_into
-from ckptstore.tensors import laid_on
 
 _HELD_BYTES = 12 << 20
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckptstore.blocks import Slice
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import is_inexact
 from ckptstore.engine.combined import Member, signatures
 from ckptstore.errors import NotApplicableError, some
-from ckptstore.tensors import Slice, Tensors
+from ckptstore.tensors import Tensors
 
 _SCALE = re.compile(r"scale|absmax|SCB|quant_state", re.IGNORECASE)
 _LORA_A = re.compile(r"(lora_(?:embedding_)?)A(?=\.|$)")

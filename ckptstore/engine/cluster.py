@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ckptstore.blocks import Block
 from ckptstore.errors import CkptError, DamageError, PrunedError, StorageError, require
 from ckptstore.notices import notice
 from ckptstore.parallel import ordered_map
 from ckptstore.redaction import redact
-from ckptstore.tensors import Block, Tensors
+from ckptstore.tensors import Tensors
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

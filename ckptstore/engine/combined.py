@@ -9,23 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptstore.blocks import BLOCK_BYTES, Block, Slice, grouped, laid_on, route, split
 from ckptstore.dtypes import is_inexact
 from ckptstore.engine import halves
 from ckptstore.engine.arithmetic import Mean, wide_dtype
 from ckptstore.engine.rounding import all_finite, round_into
 from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.parallel import ordered_map
-from ckptstore.tensors import (
-    BLOCK_BYTES,
-    Block,
-    Slice,
-    Tensors,
-    grouped,
-    hash_text,
-    laid_on,
-    route,
-    split,
-)
+from ckptstore.tensors import Tensors, hash_text
 
 # Of each member. With less, threads queue for the interpreter; with more, they overflow the cache.
 _SUMMED_BYTES = 2 << 20

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckptstore.blocks import laid_on
 from ckptstore.engine import halves
 from ckptstore.engine.halves import Term
 from ckptstore.engine.memory import scratch_words
 from ckptstore.engine.rounding import all_finite, divide, off_false_ties
-from ckptstore.tensors import laid_on
 
 MOST_TERMS = {2: 6, 4: 2}
 """By their width in bytes. Each thread holds them all at once."""

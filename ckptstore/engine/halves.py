@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from ckptstore.blocks import laid_on
 from ckptstore.engine.memory import scratch_words
-from ckptstore.tensors import laid_on
 
 Term = Sequence[np.ndarray]
 """Values in arrays of any shape, end to end."""

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckptstore.blocks import Block, Spec, length, plan
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.engine.arithmetic import add, store_quotient
 from ckptstore.engine.combined import Averaged
 from ckptstore.parallel import REMOTE_THREADS, THREADS, for_each
-from ckptstore.tensors import Block, Buffered, Overlay, Spec, Tensors, length, plan
+from ckptstore.tensors import Buffered, Overlay, Tensors
 
 
 class RunningMean:

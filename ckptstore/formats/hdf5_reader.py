@@ -9,10 +9,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ckptstore.blocks import Spec
 from ckptstore.dtypes import dtype_named, storable
 from ckptstore.errors import CkptError
 from ckptstore.formats.reading import MAX_EXPANSION, FileTensors, Reader, Region, explained
-from ckptstore.tensors import Spec
 
 
 class Hdf5:

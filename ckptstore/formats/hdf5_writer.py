@@ -12,8 +12,9 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from ckptstore.blocks import by_dtype
 from ckptstore.errors import CkptError
-from ckptstore.tensors import Tensors, as_bytes, by_dtype
+from ckptstore.tensors import Tensors, as_bytes
 
 _PAGE = 4096
 

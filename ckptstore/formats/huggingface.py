@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptstore.blocks import Block, Slice
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError
 from ckptstore.formats import safetensors, torch
@@ -18,7 +19,7 @@ from ckptstore.formats.base import SavedModel
 from ckptstore.formats.reading import explained, joined_shards, read_json, shard_files
 from ckptstore.models.files import write_files
 from ckptstore.models.torch_state import quantization_facts
-from ckptstore.tensors import Block, Slice, Tensors
+from ckptstore.tensors import Tensors
 
 SHARD_BYTES = 5_000_000_000
 

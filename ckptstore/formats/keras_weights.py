@@ -10,6 +10,7 @@ from pathlib import Path
 import h5py
 
 from ckptstore import models
+from ckptstore.blocks import Spec
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, require, some
 from ckptstore.formats import keras_legacy
@@ -18,7 +19,7 @@ from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.hdf5_reader import Hdf5, open_hdf5, text
 from ckptstore.formats.hdf5_writer import Layout
 from ckptstore.formats.reading import joined, natural_order, open_region, shard_files, shard_map
-from ckptstore.tensors import Spec, Tensors
+from ckptstore.tensors import Tensors
 
 _OPTIMIZER = re.compile(
     r"optim|(?<![a-z])(opt|sgd|adam|adamw|adamax|adadelta|adafactor|adagrad|ftrl|lamb|lion|muon"

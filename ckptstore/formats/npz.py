@@ -16,12 +16,13 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
+from ckptstore.blocks import Slice, Spec
 from ckptstore.dtypes import dtype_named, storable
 from ckptstore.errors import CkptError
 from ckptstore.formats import zips
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.reading import FileTensors, whole_tensors
-from ckptstore.tensors import Slice, Spec, as_bytes
+from ckptstore.tensors import as_bytes
 
 _LONGEST_COMMENT = 65535
 

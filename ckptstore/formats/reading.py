@@ -11,8 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from ckptstore.blocks import Block, Slice, Spec, split
 from ckptstore.errors import CkptError, some
-from ckptstore.tensors import Block, Slice, Spec, Tensors, as_bytes, split
+from ckptstore.tensors import Tensors, as_bytes
 
 Reader = Callable[[int, np.ndarray], None]
 """Fills a flat array with one tensor's elements, from the given one on."""

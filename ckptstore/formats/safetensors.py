@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ckptstore.blocks import Spec, by_dtype, split
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import CkptError
@@ -20,7 +21,7 @@ from ckptstore.formats.reading import (
     open_region,
     shard_files,
 )
-from ckptstore.tensors import Spec, as_bytes, by_dtype, split
+from ckptstore.tensors import as_bytes
 
 _DTYPES = {
     "BOOL": "bool",

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ckptstore.blocks import Spec
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import storable
 from ckptstore.errors import CkptError, StorageError, require
 from ckptstore.formats.base import SavedModel
 from ckptstore.formats.reading import FileTensors, whole_tensors
-from ckptstore.tensors import Spec
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _TEXT = "text/"  # string tensors, such as a lookup table's keys, are files of the blueprint

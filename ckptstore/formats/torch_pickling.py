@@ -12,11 +12,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from ckptstore.blocks import Spec
 from ckptstore.errors import CkptError
 from ckptstore.formats import zips
 from ckptstore.formats.torch_unpickling import RECIPE_MEMBER, STORAGES
 from ckptstore.models.torch_state import QuantizedTensor, TorchName
-from ckptstore.tensors import Spec, Tensors, as_bytes
+from ckptstore.tensors import Tensors, as_bytes
 
 _ALIGNMENT = 64  # so that `torch.load(mmap=True)` gives aligned tensors
 _ZIP64_FIELD = 20

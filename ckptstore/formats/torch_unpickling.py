@@ -20,12 +20,12 @@ from typing import Any
 
 import numpy as np
 
+from ckptstore.blocks import Spec
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import CkptError
 from ckptstore.formats import zips
 from ckptstore.formats.reading import Reader, Region, open_region
 from ckptstore.models.torch_state import QUANTIZED_AS, TORCH_NAME, QuantizedTensor, TorchName
-from ckptstore.tensors import Spec
 
 RECIPE_MEMBER = "ckptstore_recipe.json"
 STORAGES = {

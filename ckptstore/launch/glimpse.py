@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from ckptstore import models
-from ckptstore.tensors import Slice, Tensors, hash_text
+from ckptstore.blocks import Slice
+from ckptstore.tensors import Tensors, hash_text
 
 _LENGTH = 64
 

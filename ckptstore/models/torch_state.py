@@ -21,9 +21,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ckptstore.blocks import Spec
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import CkptError
-from ckptstore.tensors import Spec
 
 TORCH_NAME = re.compile(
     r"(q?u?int|b?float|complex)\d\w*|bool|per_(tensor|channel)_(affine|symmetric)(_float_qparams)?"

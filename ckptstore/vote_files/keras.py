@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptstore.blocks import Block, Slice, split
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import NotApplicableError
 from ckptstore.evaluation.predict import Source
@@ -19,7 +20,7 @@ from ckptstore.evaluation.scores import EPSILON
 from ckptstore.evaluation.tasks import Head, find_heads
 from ckptstore.formats.base import SavedModel
 from ckptstore.runtime import Runtime
-from ckptstore.tensors import Arrays, Block, Slice, Tensors, split
+from ckptstore.tensors import Arrays, Tensors
 
 Config = dict[str, Any]
 Node = list[Any]

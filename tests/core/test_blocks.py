@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptstore.tensors import BLOCK_BYTES, Spec, length, plan
+from ckptstore.blocks import BLOCK_BYTES, Spec, length, plan
 
 
 @given(st.lists(st.integers(0, 3_000_000), min_size=1, max_size=6), st.integers(1, 4))

@@ -21,6 +21,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
     seed=st.integers(0, 2**16),
 )
 def test_averages_and_merges_equal_numpy(tmp_path_factory, monkeypatch, sizes, shares, seed):
+    monkeypatch.setattr("ckptstore.blocks.BLOCK_BYTES", 256)
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 256)
     monkeypatch.setattr("ckptstore.engine.combined._SUMMED_BYTES", 96)
     store, random = ckptstore.open(tmp_path_factory.mktemp("s")), np.random.default_rng(seed)
@@ -140,6 +141,7 @@ def test_a_merge_that_gives_no_numbers_is_explained(store, dtype, value, message
 
 @pytest.mark.parametrize("strategy", ["cs", "median"])
 def test_memory_grows_with_neither_k_nor_the_model(store, tmp_path, monkeypatch, strategy):
+    monkeypatch.setattr("ckptstore.blocks.BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr("ckptstore.engine.combined._MERGE_BYTES", 1 << 18)
     record(store, "r", [{"w": np.full(1 << 22, n, np.float32)} for n in range(4)])

@@ -87,6 +87,7 @@ def test_a_slow_disk_is_left_to_the_page_cache(tmp_path, monkeypatch):
     st.randoms(),
 )
 def test_reading_ahead_gives_the_same_bits(tmp_path_factory, monkeypatch, dtype, sizes, random):
+    monkeypatch.setattr("ckptstore.blocks.BLOCK_BYTES", 480)
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 480)
     monkeypatch.setattr("ckptstore.engine.combined.BLOCK_BYTES", 480)
     monkeypatch.setattr(shards, "_CHUNK_BYTES", {False: 96, True: 96})

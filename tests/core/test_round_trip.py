@@ -51,6 +51,7 @@ def every_kind(seed):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Makes small tensors cross blocks, chunks and shards."""
+    monkeypatch.setattr("ckptstore.blocks.BLOCK_BYTES", 480)
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 480)
     monkeypatch.setattr(shards, "_CHUNK_BYTES", {False: 96, True: 96})
     monkeypatch.setattr(shards, "_SHARD_BYTES", 384)

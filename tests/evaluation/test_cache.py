@@ -9,9 +9,9 @@ import pytest
 
 from ckptstore import Average, CkptError, Holdout
 from ckptstore.archive.contents import StoredPart
+from ckptstore.blocks import length
 from ckptstore.engine.running import RunningMean
 from ckptstore.runtime import Runtime
-from ckptstore.tensors import length
 from tests.evaluation.linear import labelled, loss, probabilities, record
 
 
@@ -100,6 +100,7 @@ def test_the_running_mean_equals_the_engines(store, dtype):
 
 
 def test_the_running_mean_spans_blocks_and_members_in_another_order(store, monkeypatch):
+    monkeypatch.setattr("ckptstore.blocks.BLOCK_BYTES", 256)
     monkeypatch.setattr("ckptstore.tensors.BLOCK_BYTES", 256)
     random, dtypes = np.random.default_rng(0), {"a": "f4", "b": "f2", "c": "f4", "d": "f2"}
     with store.record("a") as run:

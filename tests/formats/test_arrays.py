@@ -66,6 +66,7 @@ def test_any_shapes_across_block_boundaries(tmp_path_factory, layout, ending):
         for i, (shape, dtype) in enumerate(layout)
     }
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ckptstore.blocks.BLOCK_BYTES", 64)
         patch.setattr(tensors, "BLOCK_BYTES", 64)
         path = save(tmp_path_factory.getbasetemp() / f"any{ending}", arrays)
         assert_same(load(path), arrays)

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from ckptstore import formats
+from ckptstore.blocks import Spec
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.formats import atomic
 from ckptstore.formats.base import SavedModel
 from ckptstore.syncing import EagerFile
-from ckptstore.tensors import Spec, Tensors
+from ckptstore.tensors import Tensors
 from tests.formats.helpers import ENDINGS, load, save
 
 KERAS = Blueprint("keras", {"config.json": b"{}"})

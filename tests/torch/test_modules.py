@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ckptstore import Average, CkptError, NotApplicableError, formats, models
+from ckptstore.blocks import Slice
 from ckptstore.models.torch.live import Live
-from ckptstore.tensors import Slice
 from tests.torch.helpers import Tied, assert_same, mean_of, net, record, samples
 
 

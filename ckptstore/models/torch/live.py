@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from ckptstore.blocks import Block, Spec, split
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import CkptError
 from ckptstore.models.torch_state import QUANTIZED_AS, QuantizedTensor, TorchName
-from ckptstore.tensors import Arrays, Block, Spec, split
+from ckptstore.tensors import Arrays
 
 _STORABLE = re.compile(r"bool|(u?int|b?float)(8|16|32|64)|float8_\w+|complex(64|128)")
 _BITS = {1: torch.uint8, 2: torch.int16}
