@@ -225,6 +225,31 @@ class Overlay(Tensors):
         route(block, out, lambda name: (top if name in top.specs else base).read_into)
 
 
+def load_apart(tensors: Tensors, apart: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Read everything into memory, and the tensors named in `apart` into those flat arrays."""
+    rest = Buffered({name: spec for name, spec in tensors.specs.items() if name not in apart})
+
+    def memory(block: Block) -> np.ndarray:
+        name, start, stop = block[0]
+        return apart[name][start:stop] if name in apart else rest.stretch(block)
+
+    # The blocks are the usual ones, since cutting them at every tensor would cost more requests.
+    direct: list[Block] = []
+    scattered: list[Block] = []
+    for block in plan(tensors.specs, tensors._ways):
+        is_scattered = len(block) > 1 and any(piece.name in apart for piece in block)
+        (scattered if is_scattered else direct).append(block)
+    tensors._read_all_into([(block, memory(block)) for block in direct])
+    for block, values in zip(scattered, tensors._read_all(scattered), strict=True):
+        for piece, part in split(block, values):
+            memory([piece])[:] = part
+    arrays = {
+        name: memory([Slice(name, 0, spec.size)]).reshape(spec.shape)
+        for name, spec in tensors.specs.items()
+    }
+    return arrays | {alias: arrays[name] for alias, name in tensors.aliases.items()}
+
+
 def digesting(
     blocks: Iterable[tuple[Block, np.ndarray]], specs: Mapping[str, Spec], digests: dict[str, str]
 ) -> Iterator[tuple[Block, np.ndarray]]:

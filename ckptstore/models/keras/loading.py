@@ -15,7 +15,7 @@ from ckptstore.errors import CkptError, some
 from ckptstore.models.files import write_files
 from ckptstore.models.keras import legacy
 from ckptstore.models.keras.capturing import view
-from ckptstore.models.keras.handover import for_backend
+from ckptstore.models.keras.handover import for_layer, for_variable, read_for_backend
 from ckptstore.models.keras.layout import Layout, own_assets, own_variables
 from ckptstore.tensors import Tensors
 
@@ -42,9 +42,9 @@ def load_into(model: keras.Layer, weights: Tensors, blueprint: Blueprint) -> Non
 
 def _load_variables(model: keras.Layer, variables: Mapping[str, Any], weights: Tensors) -> bool:
     _require_fit(model, variables, weights)
-    for name, values in weights.load().items():
+    for name, values in read_for_backend(weights).items():
         if variables[name] is not None:
-            variables[name].assign(for_backend(values))
+            variables[name].assign(for_variable(values))
     adapted = [x for x in model._flatten_layers() if isinstance(x, keras.layers.Normalization)]
     for layer in adapted:
         layer.finalize_state()
@@ -57,12 +57,12 @@ def _load_layers(
     wanted = {path: _wanted(layer) for path, layer in layers.items()}
     named = {f"{path}vars/{key}": v for path, own in wanted.items() for key, v in own.items()}
     _require_fit(model, named, weights)
-    arrays = weights.load()
+    arrays = read_for_backend(weights)
     retrace = False
     # Lookups first: only they can still refuse, a vocabulary that is too large for one.
     for path in sorted(layers, key=lambda path: not isinstance(layers[path], _LOOKUPS)):
         layer = layers[path]
-        values = {key: for_backend(arrays[f"{path}vars/{key}"]) for key in wanted[path]}
+        values = {key: for_layer(layer, arrays[f"{path}vars/{key}"]) for key in wanted[path]}
         assets = _assets_under(path, blueprint) if hasattr(layer, "load_assets") else {}
         if assets or hasattr(layer, "finalize_state"):
             retrace |= _load_adapted(layer, values, assets)
