@@ -103,6 +103,30 @@ def split(block: Block, values: np.ndarray) -> Iterator[tuple[Slice, np.ndarray]
         at = end
 
 
+def cut(block: Block, limit: int) -> Iterator[tuple[Block, slice]]:
+    """Split a block into parts of at most `limit` elements, each with its place in the whole.
+
+    Empty slices are left out.
+    """
+    part: list[Slice] = []
+    at, room = 0, limit
+    for piece in block:
+        name, start, stop = piece
+        if 0 < stop - start < room:
+            part.append(piece)
+            room -= stop - start
+            continue
+        while start < stop:
+            end = min(stop, start + room)
+            part.append(Slice(name, start, end))
+            room, start = room - (end - start), end
+            if room == 0:
+                yield part, slice(at, at + limit)
+                part, at, room = [], at + limit, limit
+    if part:
+        yield part, slice(at, None)
+
+
 def laid_on(
     out: np.ndarray, arrays: Iterable[np.ndarray]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:

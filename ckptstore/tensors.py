@@ -67,10 +67,10 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def digests(self, names: Iterable[str] | None = None) -> dict[str, str]:
         """A hash of each tensor's bytes: equal digests and specs mean equal values."""
-        digests: dict[str, str] = {}
-        for _ in digesting(self.blocks(names), self.specs, digests):
-            pass
-        return digests
+        digester = Digester(self.specs)
+        for block, values in self.blocks(names):
+            digester.add(block, values)
+        return digester.digests
 
     def digest(self, name: str) -> str:
         return self.digests([name])[name]
@@ -250,18 +250,19 @@ def load_apart(tensors: Tensors, apart: Mapping[str, np.ndarray]) -> dict[str, n
     return arrays | {alias: arrays[name] for alias, name in tensors.aliases.items()}
 
 
-def digesting(
-    blocks: Iterable[tuple[Block, np.ndarray]], specs: Mapping[str, Spec], digests: dict[str, str]
-) -> Iterator[tuple[Block, np.ndarray]]:
-    """Pass a stream of blocks through, putting each whole tensor's digest in `digests`."""
-    hasher = xxhash.xxh3_128()
-    for block, values in blocks:
+class Digester:
+    """Takes blocks in order, and holds the digest of each tensor that is whole."""
+
+    def __init__(self, specs: Mapping[str, Spec]) -> None:
+        self.digests: dict[str, str] = {}
+        self._specs, self._hasher = specs, xxhash.xxh3_128()
+
+    def add(self, block: Block, values: np.ndarray) -> None:
         for (name, _, stop), piece in split(block, values):
-            hasher.update(as_bytes(piece))
-            if stop == specs[name].size:
-                digests[name] = hasher.hexdigest()
-                hasher.reset()
-        yield block, values
+            self._hasher.update(as_bytes(piece))
+            if stop == self._specs[name].size:
+                self.digests[name] = self._hasher.hexdigest()
+                self._hasher.reset()
 
 
 def as_bytes(values: np.ndarray) -> memoryview:

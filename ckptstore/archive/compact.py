@@ -58,7 +58,7 @@ def compact(archive: Archive, folder: str, abandoned: bool = False) -> None:
 
 def _rewrite(archive: Archive, writer: Writer) -> None:
     run, records = writer.run, _to_rewrite(writer.run)
-    transcriber, uncollected = Transcriber(archive, writer), 0
+    transcriber, uncollected = Transcriber(archive, writer, records), 0
     with progress(f"compacting {run.name}", len(records)) as advance:
         for count, record in enumerate(records, 1):
             transcriber.commit(record, record.generation + 1, compress=True)

@@ -38,7 +38,7 @@ def copy(source: Archive, named: Named, target: Archive, abandoned: bool = False
             return Copy(named.name, 0, len(records))
     with Writer(target, folder, "copying", run.command, abandoned) as writer:
         missing, listing, copied = _missing(run, writer.run), writer.run.listing, 0
-        transcriber = Transcriber(source, writer, read_back=True)
+        transcriber = Transcriber(source, writer, missing, read_back=True)
         following = {at[0]: at[1] + 1 for at in sorted(listing.records)}
         with progress(f"copying {named.name}", len(missing)) as advance:
             for record in missing:

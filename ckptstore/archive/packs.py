@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ckptstore.archive.documents import checksum_of, seal, unseal
+from ckptstore.archive import chains
+from ckptstore.archive.documents import checksum_of, unseal
 from ckptstore.archive.shards import Shards
 from ckptstore.archive.storage import DOCUMENT, Storage
 from ckptstore.blocks import Block, Spec, route, stretches
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import DamageError
 from ckptstore.parallel import ordered_map
-from ckptstore.tensors import Tensors, as_bytes, digesting
+from ckptstore.tensors import Tensors, as_bytes
 
 PackRef = Sequence[str]
 """A pack's name and the checksum of its metadata."""
@@ -66,6 +66,7 @@ class Pack:
         attributes = parsed["attributes"]
         self.name, self.ref = name, (name, checksum_of(document))
         self.shards = Shards.from_metadata(shelf.storage, folder, parsed)
+        self.word = self.shards.dtype
         self.layout = _layout(attributes["dtype"], document[listed])
         self.depth: int = attributes.get("depth", 0)
         """How many packs of differences lie between this one's values and plain ones."""
@@ -81,17 +82,18 @@ class Pack:
         at = self.layout.numbers[name] * _DIGEST
         return self._digests[at : at + _DIGEST]
 
-    def read_into(self, block: Block, out: np.ndarray) -> None:
-        if self.base is None:
-            self._read_stored(block, out)
-            return
-        self.base.read_into(block, out)
-        differences = np.empty_like(out)
-        self._read_stored(block, differences)
-        words = out.view(self.shards.dtype)
-        words += differences.view(words.dtype)
+    def below(self, block: Block) -> "Pack | None":
+        """The pack of the base that holds the whole block, if one does."""
+        return None if self.base is None else self.base.sole_pack(block)
 
-    def _read_stored(self, block: Block, out: np.ndarray) -> None:
+    def read_into(self, block: Block, out: np.ndarray) -> None:
+        if self.shards.compressed:
+            chains.read_into(self, block, out)
+        else:
+            self.read_stored(block, out)
+
+    def read_stored(self, block: Block, out: np.ndarray) -> None:
+        """The pack's own numbers, which are differences if it has a base."""
         width = out.itemsize
         reach = self.shards.chunk_bytes // width
         for group in _nearby(self.layout.locate(block), reach):
@@ -148,20 +150,20 @@ class Packed(Tensors):
         return self.packs[self._owners[name]]
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
-        if pack := self._sole_pack(block):
+        if pack := self.sole_pack(block):
             pack.read_into(block, out)
         else:
             route(block, out, lambda name: self.owner(name).read_into)
 
     def borrow(self, block: Block) -> Sequence[np.ndarray]:
-        pack = self._sole_pack(block)
+        pack = self.sole_pack(block)
         if not pack or pack.shards.compressed or len(found := pack.layout.locate(block)) != 1:
             return super().borrow(block)
         [(start, _, count)], dtype = found, pack.layout.dtype
         rows = pack.shards.borrow(start * dtype.itemsize, count * dtype.itemsize)
         return [part.view(dtype) for part in rows]
 
-    def _sole_pack(self, block: Block) -> Pack | None:
+    def sole_pack(self, block: Block) -> Pack | None:
         """The pack that holds the whole block, if one does."""
         first = self.owner(block[0].name)
         alone = self._dtypes.count(first.layout.dtype) == 1
@@ -209,58 +211,8 @@ class Shelf:
             raise DamageError(f"{key} is missing") from None
         if checksum not in (None, pack.ref[1]):
             raise DamageError(f"{key} is not the one that was committed")
+        return self.hold(pack)
+
+    def hold(self, pack: Pack) -> Pack:
+        """The one object that stands for this pack while it is in use."""
         return self._open.setdefault(pack.ref, pack)
-
-    def write(
-        self,
-        name: str,
-        tensors: Tensors,
-        names: Sequence[str],
-        *,
-        compress: bool = False,
-        base: Packed | None = None,
-        base_values: Tensors | None = None,
-    ) -> Pack:
-        """Write tensors of one dtype, and sync all but the pack's entry in this folder.
-
-        With `base`, store differences from it. `base_values` is a quicker way to read the same.
-        """
-        specs = [tensors.specs[tensor] for tensor in names]
-        stored = _stored_dtype(specs[0].dtype, compress)
-        digests: dict[str, str] = {}
-
-        def stream() -> Iterator[memoryview]:
-            for block, values in digesting(tensors.blocks(names), tensors.specs, digests):
-                if base is not None:
-                    values = values.view(stored) - (base_values or base).read(block).view(stored)
-                yield as_bytes(values)
-
-        folder = f"{self.folder}/{name}"
-        nbytes = sum(spec.nbytes for spec in specs)
-        shards = Shards.write(self.storage, folder, stored, nbytes, stream(), compress)
-        positions = {tensor: position for position, tensor in enumerate(tensors.specs)}
-        attributes: dict[str, Any] = {
-            "dtype": specs[0].dtype.name,
-            "names": names,
-            "shapes": [spec.shape for spec in specs],
-            "positions": [positions[tensor] for tensor in names],
-            "digests": "".join(digests[tensor] for tensor in names),
-            **shards.attributes(),
-        }
-        if base is not None:
-            attributes["base"] = [pack.ref for pack in base.packs]
-            attributes["depth"] = 1 + max(pack.depth for pack in base.packs)
-        document = seal(folder, attributes, **shards.metadata())
-        self.storage.put(f"{folder}/{DOCUMENT}", [document])
-        self.storage.sync(folder)
-        pack = Pack(self, name, document)
-        return self._open.setdefault(pack.ref, pack)
-
-
-def _stored_dtype(dtype: np.dtype, compress: bool) -> np.dtype:
-    """The type that zarr sees: the true one if zarr has it, else whole numbers of the same bits."""
-    word = min(dtype.itemsize // (2 if dtype.kind == "c" else 1), 8)
-    if compress:
-        return np.dtype(f"i{word}")
-    known = re.fullmatch(r"bool|u?int\d+|float(16|32|64)|complex(64|128)", dtype.name)
-    return dtype if known else np.dtype(f"u{word}")

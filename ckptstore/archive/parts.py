@@ -3,9 +3,11 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import xxhash
 
+from ckptstore.archive.packing import Original, write_pack
 from ckptstore.archive.packs import Pack, Packed, Shelf
 from ckptstore.blocks import Slice, Spec, by_dtype
 from ckptstore.tensors import Tensors, as_bytes
@@ -36,7 +38,7 @@ def write_part(
     before: Part | None,
     *,
     compress: bool = False,
-    before_values: Tensors | None = None,
+    original: Original | None = None,
 ) -> Part:
     """Write what changed since `before`. With `compress`, as differences from it."""
     if before is not None and list(before.packed.specs) != list(tensors.specs):
@@ -44,7 +46,7 @@ def write_part(
     probes = {
         name: xxhash.xxh3_64_intdigest(as_bytes(tensors.read([Slice(name, 0, _PROBE_LENGTH)])))
         for name, spec in tensors.specs.items()
-        if spec.nbytes >= _PROBE_FROM
+        if spec.nbytes >= _PROBE_FROM and original is None  # stored digests cost nothing
     }
     kept = _unchanged(tensors, probes, before) if before else {}
     same = {name for names in kept.values() for name in names}
@@ -63,15 +65,12 @@ def write_part(
             moved |= specs
         else:
             packs.append(pack)
+    write = partial(write_pack, shelf, compress=compress, original=original)
     for names in by_dtype(moved).values():
-        packs.append(shelf.write(new_name(), tensors, names, compress=compress))
+        packs.append(write(new_name(), tensors, names))
     for names in by_dtype(changed).values():
         base = _base(before.packed, tensors, names) if before and compress else None
-        packs.append(
-            shelf.write(
-                new_name(), tensors, names, compress=compress, base=base, base_values=before_values
-            )
-        )
+        packs.append(write(new_name(), tensors, names, base=base))
     return Part(Packed(packs, tensors.aliases), weakref.ref(tensors), probes, allowance)
 
 

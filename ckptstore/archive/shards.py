@@ -6,13 +6,13 @@ and tensorstore.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate, islice, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ckptstore.archive import crcs
+from ckptstore.archive import compression, crcs
 from ckptstore.archive.storage import Bytes, Storage
 from ckptstore.blocks import laid_on
 from ckptstore.errors import DamageError
@@ -25,10 +25,7 @@ Result = TypeVar("Result")
 _CHUNK_BYTES = {False: 128 << 10, True: 512 << 10}
 _SHARD_BYTES = 32 << 20
 _CRC = crcs.SIZE
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
-_PCODEC = {"level": 8}
-_ZSTD = {"level": 3, "checksum": False}
 
 
 @dataclass(frozen=True)
@@ -55,16 +52,24 @@ class Shards:
         dtype: np.dtype,
         nbytes: int,
         stream: Iterable[memoryview],
-        compressed: bool,
+        encode: Callable[[np.ndarray], bytes] | None,
     ) -> "Shards":
-        """Write `nbytes` from the stream."""
+        """Write `nbytes` from the stream, compressed if there is an `encode`."""
+        compressed = encode is not None
         chunk_bytes = _chunk_size(nbytes, compressed)
         count = max(1, -(-nbytes // chunk_bytes))
         per_shard = min(count, _SHARD_BYTES // _CHUNK_BYTES[compressed])
         shards = cls(storage, folder, dtype, nbytes, chunk_bytes, per_shard, compressed)
         chunks = _rechunk(stream, chunk_bytes)
         batches = enumerate(iter(lambda: list(islice(chunks, per_shard)), []))
-        written = list(ordered_map(shards._write_shard, batches, workers=2))
+
+        def write_shard(job: tuple[int, list[Bytes]]) -> tuple[bytes, list[int]]:
+            number, chunks = job
+            if encode:
+                chunks = list(ordered_map(encode, (np.frombuffer(c, dtype) for c in chunks)))
+            return shards._put(number * per_shard, chunks), list(map(len, chunks))
+
+        written = list(ordered_map(write_shard, batches, workers=2))
         sizes = [size for _, sizes in written for size in sizes] if compressed else []
         return replace(shards, crcs=b"".join(trailers for trailers, _ in written), sizes=sizes)
 
@@ -92,16 +97,11 @@ class Shards:
 
     def metadata(self) -> dict[str, Any]:
         chunk = self.chunk_bytes // self.dtype.itemsize
-        if not self.compressed:
-            codecs = [_BYTES]
-        elif self.dtype.itemsize == 1:
-            codecs = [_BYTES, {"name": "zstd", "configuration": _ZSTD}]
-        else:
-            codecs = [{"name": "numcodecs.pcodec", "configuration": _PCODEC}]
+        codecs = compression.codecs(self.dtype) if self.compressed else [compression.BYTES]
         sharding = {
             "chunk_shape": [chunk],
             "codecs": [*codecs, _CRC32C],
-            "index_codecs": [_BYTES, _CRC32C],
+            "index_codecs": [compression.BYTES, _CRC32C],
             "index_location": "end",
         }
         return {
@@ -153,18 +153,27 @@ class Shards:
 
     def read_through(self) -> None:
         """Check every chunk."""
-        step = 32 * self.chunk_bytes
-        for_each(
-            lambda start: self.read_into(start, _scratch(min(step, self.nbytes - start))),
-            range(0, self.nbytes, step),
-            THREADS,
-        )
+
+        def check(chunks: range) -> None:
+            if self.compressed:
+                self._read_encoded(chunks)
+            else:
+                start, stop = chunks.start * self.chunk_bytes, chunks.stop * self.chunk_bytes
+                self.read_into(start, _scratch(min(stop, self.nbytes) - start))
+
+        for_each(check, self._batches(32), THREADS)
+
+    def copied(self, storage: Storage, folder: str) -> "Shards":
+        """Write these compressed chunks elsewhere, checked and as they are."""
+        copy = replace(self, storage=storage, folder=folder)
+        shards = self._batches(self.per_shard)
+        for_each(lambda chunks: copy._put(chunks.start, self._read_encoded(chunks)), shards, 2)
+        return copy
 
     def bad_indexes(self) -> Iterator[tuple[range, str]]:
         """The byte ranges of shards whose index is wrong. Only other zarr readers use indexes."""
-        count = len(self.crcs) // _CRC
-        for first in range(0, count, self.per_shard):
-            chunks = range(first, min(count, first + self.per_shard))
+        for chunks in self._batches(self.per_shard):
+            first = chunks.start
             sizes = [self.sizes[c] if self.compressed else self.chunk_bytes for c in chunks]
             expected = self._index(sizes)
             found = _scratch(len(expected) + 1)
@@ -177,14 +186,19 @@ class Shards:
             except DamageError as error:
                 yield range(first * self.chunk_bytes, chunks.stop * self.chunk_bytes), str(error)
 
-    def _write_shard(self, job: tuple[int, list[Bytes]]) -> tuple[bytes, list[int]]:
-        number, chunks = job
-        if self.compressed:
-            chunks = list(ordered_map(self._encode, chunks))
-        trailers, sizes = crcs.of_each(chunks), [len(chunk) for chunk in chunks]
+    def _put(self, first: int, chunks: Sequence[Bytes]) -> bytes:
+        """Write the shard that starts with chunk `first`, and return its chunks' CRCs."""
+        trailers = crcs.of_each(chunks)
         buffers = _with_trailers(chunks, memoryview(trailers))
-        self.storage.put(self._key(number * self.per_shard), [*buffers, self._index(sizes)])
-        return trailers, sizes
+        self.storage.put(self._key(first), [*buffers, self._index(list(map(len, chunks)))])
+        return trailers
+
+    def _batches(self, most: int) -> Iterator[range]:
+        """Every chunk, in runs that stay within a shard."""
+        every = range(len(self.crcs) // _CRC)
+        for first in every[:: self.per_shard]:
+            shard = every[first : first + self.per_shard]
+            yield from (shard[at : at + most] for at in range(0, len(shard), most))
 
     def _by_shard(self, start: int, length: int) -> Iterator[tuple[range, int, int]]:
         """For each shard: the chunks touched, the bytes to skip in the first, and those to take."""
@@ -212,7 +226,7 @@ class Shards:
         self._require_length(chunks, got, length)
         self._check(chunks, trailers, crcs.match(bytes(trailers), size, head, out, tail))
 
-    def _read_compressed(self, chunks: range, before: int, out: memoryview) -> None:
+    def _read_encoded(self, chunks: range) -> list[memoryview]:
         first, skipped = chunks.start, chunks.start % self.per_shard
         offset = self._ends[first] - self._ends[first - skipped] + skipped * _CRC
         edges = [0, *accumulate(self.sizes[chunk] + _CRC for chunk in chunks)]
@@ -220,11 +234,14 @@ class Shards:
         stored = [data[start : stop - _CRC] for start, stop in pairwise(edges)]
         trailers = b"".join(data[stop - _CRC : stop] for stop in edges[1:])
         self._check(chunks, trailers, crcs.of_each(stored) == trailers)
+        return stored
+
+    def _read_compressed(self, chunks: range, before: int, out: memoryview) -> None:
         size = len(chunks) * self.chunk_bytes
         decoded = out if len(out) == size else _scratch(size)
         rows = np.frombuffer(decoded, self.dtype).reshape(len(chunks), -1)
-        for encoded, row in zip(stored, rows, strict=True):
-            self._codec.decode(encoded, out=row)
+        for encoded, row in zip(self._read_encoded(chunks), rows, strict=True):
+            compression.decode_into(encoded, row)
         if decoded is not out:
             out[:] = decoded[before : before + len(out)]
 
@@ -249,14 +266,6 @@ class Shards:
         except FileNotFoundError:
             raise DamageError(f"{self._key(chunk)} is missing") from None
 
-    def _encode(self, chunk: Bytes) -> Bytes:
-        values = np.frombuffer(chunk, self.dtype)
-        encoded: bytes = self._codec.encode(values)
-        # The uncompressed copy is about to be deleted on the strength of this one.
-        if not np.array_equal(self._codec.decode(encoded, out=np.empty_like(values)), values):
-            raise DamageError(f"{self.folder} does not decompress to what was compressed")
-        return encoded
-
     def _index(self, sizes: Sequence[int]) -> bytes:
         index = np.full((self.per_shard, 2), 2**64 - 1, "<u8")
         stored = np.add(sizes, _CRC)
@@ -270,10 +279,6 @@ class Shards:
     def _ends(self) -> list[int]:
         return [0, *accumulate(self.sizes)]
 
-    @property
-    def _codec(self) -> Any:
-        return _codec(self.dtype.itemsize == 1)
-
 
 def _chunk_size(nbytes: int, compressed: bool) -> int:
     """A power of two lines up with blocks, but the last chunk is padded, which must cost little."""
@@ -283,13 +288,6 @@ def _chunk_size(nbytes: int, compressed: bool) -> int:
             return size
     count = max(1, -(-nbytes // largest))
     return max(1, -(-nbytes // (count * 32))) * 32
-
-
-@cache
-def _codec(single_bytes: bool) -> Any:
-    from zarr.registry import get_numcodec
-
-    return get_numcodec({"id": "zstd", **_ZSTD} if single_bytes else {"id": "pcodec", **_PCODEC})
 
 
 def _with_trailers(chunks: Sequence[Any], trailers: memoryview) -> list[Any]:

@@ -1,11 +1,13 @@
 """Committing stored checkpoints anew, which is what compacting and copying have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptstore.archive.checking import PackChecker
 from ckptstore.archive.contents import StoredContents, StoredPart, label
-from ckptstore.archive.packs import Shelf
+from ckptstore.archive.packing import Original
+from ckptstore.archive.packs import Pack, Shelf
 from ckptstore.archive.records import Record
 from ckptstore.archive.root import REPAIR, Archive
 from ckptstore.archive.writer import Draft, Writer
@@ -14,25 +16,29 @@ from ckptstore.tensors import Tensors
 
 
 class Transcriber:
-    """Gives `writer` the checkpoints of the same run in `source`, by rising sequence number."""
+    """Gives `writer` these checkpoints of the same run in `source`, by rising sequence number."""
 
-    def __init__(self, source: Archive, writer: Writer, *, read_back: bool = False) -> None:
+    def __init__(
+        self, source: Archive, writer: Writer, records: Sequence[Record], *, read_back: bool = False
+    ) -> None:
         self._source, self._writer, self._read_back = source, writer, read_back
         self._listing = writer.run.listing
         self._shelf = Shelf(source.storage, self._listing.packs_folder)
-        # The source's copy of the last commit, which reads faster than its new chain does.
+        self._checker = PackChecker(self._shelf, records)
         self._before: Tensors | None = None
 
     def commit(self, record: Record, generation: int, *, compress: bool) -> bool:
         """False if the checkpoint has been pruned meanwhile."""
         contents = StoredContents(self._source, self._shelf, self._listing.folder, record)
         before, self._before = self._before, None
+        sound_packs = self._sound_packs(record)
         # If a read fails, perhaps it was only the checkpoint before that was pruned.
         for values in [None] if before is None else [before, None]:
             with suppress(PrunedError):
                 parts = {name: StoredPart(contents, name) for name in record.parts}
+                original = Original(values, sound_packs)
                 draft = self._writer.draft(
-                    record.sequence, parts, compress=compress, before_values=values
+                    record.sequence, parts, compress=compress, original=original
                 )
                 try:
                     self._check(record, draft, parts)
@@ -43,6 +49,13 @@ class Transcriber:
                 self._before = parts["weights"]
                 return True
         return False
+
+    def _sound_packs(self, record: Record) -> Sequence[Pack]:
+        """Checking compressed weights takes a tenth of the time of compressing them again."""
+        if record.compacted and not self._checker.problems(record):
+            with suppress(DamageError):
+                return self._shelf.open(record.parts["weights"]["packs"]).packs
+        return ()
 
     def _check(self, record: Record, draft: Draft, parts: Mapping[str, Tensors]) -> None:
         """The bytes must hash as they did when they were recorded."""

@@ -1,26 +1,22 @@
 """Checking every stored byte, and setting damaged checkpoints aside."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptstore.archive import index
+from ckptstore.archive.checking import WHOLE, PackChecker
 from ckptstore.archive.claims import Claim
 from ckptstore.archive.compact import pins_dead_packs
 from ckptstore.archive.contents import label, read_cached
 from ckptstore.archive.documents import GROUP
 from ckptstore.archive.garbage import survey
 from ckptstore.archive.layout import CACHE, PACKS, ROOT, RUNS, Listing, folder_of
-from ckptstore.archive.packs import Pack, Packed, PackRef, Shelf
-from ckptstore.archive.records import Record
+from ckptstore.archive.packs import Shelf
 from ckptstore.archive.root import ROOT_DOCUMENT, Archive
 from ckptstore.archive.storage import DOCUMENT
-from ckptstore.blocks import plan
 from ckptstore.errors import DamageError, some
 from ckptstore.notices import Advance, progress
-from ckptstore.tensors import fingerprint
-
-_WHOLE = ""  # stands for all of a pack's tensors, when not even their names can be read
 
 
 @dataclass(frozen=True)
@@ -44,66 +40,6 @@ class Verification:
     @property
     def ok(self) -> bool:
         return all(damage.repaired for damage in self.damage)
-
-
-class _PackChecker:
-    """Checks each pack once, however many checkpoints share it."""
-
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self._known: dict[tuple[str, ...], dict[str, str]] = {}
-        self._recent: list[Pack] = []
-
-    def problems(self, record: Record) -> dict[str, str]:
-        """What is wrong with each damaged tensor of a checkpoint."""
-        found: dict[str, str] = {}
-        for name, part in record.parts.items():
-            prefix = "" if name == "weights" else f"{name}:"
-            try:
-                packed = self._shelf.open(part["packs"])
-            except DamageError as error:
-                found[prefix or _WHOLE] = str(error)
-                continue
-            self._recent = [*packed.packs, *self._recent[:16]]  # the next record shares them
-            for pack in packed.packs:
-                for tensor, problem in self._check(pack).items():
-                    if packed.owner(tensor) is pack:
-                        found[prefix + tensor] = problem
-            if not prefix and fingerprint(packed.specs, packed.digests()) != record.fingerprint:
-                found[_WHOLE] = "its packs do not add up to its fingerprint"
-        return found
-
-    def _check(self, pack: Pack) -> dict[str, str]:
-        ref: PackRef = pack.ref
-        if tuple(ref) not in self._known:
-            self._known[tuple(ref)] = dict(_bad_indexes(pack)) | dict(_bad_tensors(pack))
-        return self._known[tuple(ref)]
-
-
-def _bad_indexes(pack: Pack) -> Iterator[tuple[str, str]]:
-    layout = pack.layout
-    for span, problem in pack.shards.bad_indexes():
-        for name, spec in layout.specs.items():
-            start = layout.offsets[name] * layout.dtype.itemsize
-            if start < span.stop and span.start < start + spec.nbytes:
-                yield name, problem
-
-
-def _bad_tensors(pack: Pack) -> Iterator[tuple[str, str]]:
-    packed = Packed([pack])
-    try:
-        computed = packed.compute_digests()
-    except DamageError:  # go over it again, a tensor at a time, to name them
-        for name, spec in packed.specs.items():
-            try:
-                for block in plan({name: spec}):
-                    packed.read(block)
-            except DamageError as error:
-                yield name, str(error)
-        return
-    for name, digest in computed.items():
-        if digest != pack.digest(name):
-            yield name, "its values do not match their digest"
 
 
 def verify(archive: Archive, folders: Sequence[str] | None, repair: bool) -> Verification:
@@ -157,14 +93,14 @@ def _verify_run(
 ) -> None:
     storage, found = archive.storage, survey(archive, folder)
     run, listing = found.run, found.run.listing
-    checker = _PackChecker(Shelf(storage, listing.packs_folder))
+    checker = PackChecker(Shelf(storage, listing.packs_folder), run.records)
     records, aside = {record.sequence: record for record in run.records}, set(listing.aside)
     for sequence, entry in listing.newest.items():
         damage = None
         if (record := records.get(sequence)) is None:
             damage = Damage(run.name, f"{run.name}, record {sequence}", (), run.damage[entry])
         elif problems := checker.problems(record):
-            tensors = [name for name in problems if name != _WHOLE]
+            tensors = [name for name in problems if name != WHOLE]
             damage = Damage(
                 run.name, label(record), tensors, some(dict.fromkeys(problems.values()), 3)
             )

@@ -9,6 +9,7 @@ from typing import Self
 from ckptstore.archive.claims import Claim, Purpose
 from ckptstore.archive.documents import GROUP
 from ckptstore.archive.layout import Listing, new_pack_name
+from ckptstore.archive.packing import Original
 from ckptstore.archive.packs import Shelf
 from ckptstore.archive.parts import Part, write_part
 from ckptstore.archive.records import Record, record_name
@@ -73,12 +74,9 @@ class Writer:
         parts: Mapping[str, Tensors],
         *,
         compress: bool = False,
-        before_values: Tensors | None = None,
+        original: Original | None = None,
     ) -> Draft:
-        """Write what differs from this writer's last commit.
-
-        `before_values` may offer a quicker way to read that commit's weights.
-        """
+        """Write what differs from this writer's last commit. `original` is that of the weights."""
         draft = Draft(compress)
 
         def new_name() -> str:
@@ -96,8 +94,8 @@ class Writer:
                 if self._inherited and name in self._inherited.parts and not compress:
                     draft.parts[name] = self._write_after(self._inherited, name, write, draft)
                 else:
-                    values = before_values if name == "weights" else None
-                    draft.parts[name] = write(before, before_values=values)
+                    known = original if name == "weights" else None
+                    draft.parts[name] = write(before, original=known)
             if draft.new_packs:
                 self._storage.sync(self.shelf.folder)
         except BaseException:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptstore.blocks import BLOCK_BYTES, Block, Slice, grouped, laid_on, route, split
+from ckptstore.blocks import BLOCK_BYTES, Block, Slice, cut, grouped, laid_on, route, split
 from ckptstore.dtypes import is_inexact
 from ckptstore.engine import halves
 from ckptstore.engine.arithmetic import Mean, wide_dtype
@@ -104,7 +104,7 @@ class Combined(Tensors):
             if not varies:
                 yield self._latest.weights, share
                 continue
-            for part, _ in _cut(share, self._limit(self.specs[block[0].name].dtype)):
+            for part, _ in cut(share, self._limit(self.specs[block[0].name].dtype)):
                 yield from ((member.weights, part) for member in self.members)
 
     def _fill(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
@@ -149,7 +149,7 @@ class Averaged(Combined):
         limit = self._limit(out.dtype)
         mean = Mean(out.dtype, min(limit, out.size), self._shares)
         with np.errstate(over="ignore", invalid="ignore"):
-            for part, where in _cut(block, limit):
+            for part, where in cut(block, limit):
                 terms = (fetch(member.weights, part, None) for member in self.members)
                 if not mean.store(out[where], terms):
                     raise self._refuse(part, "the coefficients make it overflow")
@@ -175,7 +175,7 @@ class Merged(Combined):
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         count = len(self.members)
-        for part, where in _cut(block, self._limit(out.dtype)):
+        for part, where in cut(block, self._limit(out.dtype)):
             target = out[where]
             stack = np.empty((count, target.size), out.dtype)
             for member, row in zip(self.members, stack, strict=True):
@@ -220,27 +220,6 @@ def _fetch_into(out: np.ndarray, fetch: Fetch, member: Member, block: Block) -> 
     for target, values in laid_on(out, fetch(member.weights, block, out)):
         if values is not out:
             target[...] = values
-
-
-def _cut(block: Block, limit: int) -> Iterator[tuple[Block, slice]]:
-    """Split a block into parts of at most `limit` elements, each with its place in the whole."""
-    part: list[Slice] = []
-    at, room = 0, limit
-    for piece in block:
-        name, start, stop = piece
-        if 0 < stop - start < room:
-            part.append(piece)
-            room -= stop - start
-            continue
-        while start < stop:
-            end = min(stop, start + room)
-            part.append(Slice(name, start, end))
-            room, start = room - (end - start), end
-            if room == 0:
-                yield part, slice(at, at + limit)
-                part, at, room = [], at + limit, limit
-    if part:
-        yield part, slice(at, None)
 
 
 def _diverged(member: Member, piece: Slice) -> CkptError:

@@ -78,9 +78,9 @@ def test_chains_are_bounded_and_pruning_frees_their_links(store):
         shards_read[-1].add(arguments[0])
         return proceed()
 
-    for checkpoint in intercepted(store.location, hook, ["read"]).history():
+    for at in range(len(before)):
         shards_read.append(set())
-        checkpoint.weights.load()
+        intercepted(store.location, hook, ["read"]).history()[at].weights.load()
     assert max(map(len, shards_read)) == LONGEST_CHAIN + 1
     store.prune("every=15")
     assert raw(store) == [before[14], before[29]]

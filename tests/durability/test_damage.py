@@ -13,7 +13,7 @@ import pytest
 
 import ckptstore
 from ckptstore import CkptError
-from ckptstore.archive import packs
+from ckptstore.archive import packing
 from ckptstore.archive.root import open_storage
 from ckptstore.errors import DamageError
 from tests.durability.helpers import (
@@ -120,7 +120,7 @@ def test_verify_names_the_checkpoint_and_the_tensor(store, ckpt):
 
 def test_values_that_pass_their_crcs_are_held_to_their_digests(store, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:  # memory that fails between hashing and writing
-        patch.setattr(packs, "as_bytes", lambda values: (values + 1).view(np.uint8).data)
+        patch.setattr(packing, "as_bytes", lambda values: (values + 1).view(np.uint8).data)
         record(store, [1])
     assert store.verify().damage[0].tensors == ["frozen", "head"]
     for job in (store.compact, lambda: store.copy("run", to=tmp_path / "copy")):
