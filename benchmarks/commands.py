@@ -55,6 +55,8 @@ def _upkeep(folder: Path, scale: int) -> Iterator[tuple[str, list]]:
     yield "compact", ["compact", *store]
     yield "verify, compacted", ["verify", *store]
     yield "ensemble, compacted", ["ensemble", "-s", "swa", "-o", folder / "out.npz", *store]
+    yield "copy, compacted", ["copy", "run", "--to", folder / "third", *store]
+    yield "prune, compacted", ["prune", "--keep", "last=8", "--yes", *store]
 
 
 def _prediction(folder: Path, scale: int) -> Iterator[tuple[str, list]]:

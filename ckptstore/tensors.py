@@ -35,6 +35,8 @@ class Tensors(Mapping[str, np.ndarray]):
     """Further names of tied tensors, each mapped to its name in `specs`."""
     remote = False
     """Whether reads wait on a network, so that it pays to issue many at once."""
+    bases: frozenset[str] = frozenset()
+    """The names of the stored packs that these tensors are differences from."""
     footprint = 1
     """About how many blocks of memory the reading of one block takes."""
 

@@ -66,6 +66,10 @@ class StoredContents:
     def remote(self) -> bool:
         return self._archive.storage.remote
 
+    @property
+    def bases(self) -> frozenset[str]:
+        return frozenset(self._record.bases)
+
     def part(self, name: str) -> Tensors | None:
         return StoredPart(self, name) if name in self._record.parts else None
 
@@ -124,6 +128,7 @@ class StoredPart(Tensors):
         self._first = contents.use(name, lambda packed: packed, ())
         self.specs, self.aliases = self._first.specs, self._first.aliases
         self.remote, self.footprint = self._first.remote, self._first.footprint
+        self.bases = contents.bases
 
     @property
     def cold(self) -> bool:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ _MERGE_BYTES = 2 * BLOCK_BYTES
 # From a bucket. Each read holds a block. With fewer threads than that, each goes on to another read
 # without waiting for the oldest; otherwise requests fall into waves, and the line idles in between.
 _READS_AHEAD, _READING_THREADS = 14, 10
+# Members that share a chain are read in turn, as from a disk, so that it is fetched only once.
+_CHAINED_THREADS = 4
 
 Fetch = Callable[[Tensors, Block, np.ndarray | None], Sequence[np.ndarray]]
 """Gives a block's values as `Tensors.borrow` does, perhaps in the array where they are wanted."""
@@ -45,6 +47,7 @@ class Combined(Tensors):
         self._latest = members[latest]
         self.specs, self.aliases = self._latest.weights.specs, self._latest.weights.aliases
         self.remote = any(member.weights.remote for member in members)
+        self._reads_ahead = self.remote and not _share_a_chain(members)
         self.footprint = 1 + sum(member.weights.footprint for member in members)
 
     @abstractmethod
@@ -68,8 +71,12 @@ class Combined(Tensors):
     def cold(self) -> bool:
         return any(member.weights.cold for member in self.members)
 
+    @property
+    def _threads(self) -> int:
+        return _CHAINED_THREADS if self.remote else super()._threads
+
     def _read_all(self, blocks: Sequence[Block]) -> Iterator[np.ndarray]:
-        if not self.remote:
+        if not self._reads_ahead:
             yield from super()._read_all(blocks)
             return
         with self._fetching(blocks) as fetch:
@@ -78,7 +85,7 @@ class Combined(Tensors):
                 yield out
 
     def _read_all_into(self, jobs: Sequence[tuple[Block, np.ndarray]]) -> None:
-        if not self.remote:
+        if not self._reads_ahead:
             super()._read_all_into(jobs)
             return
         with self._fetching([block for block, _ in jobs]) as fetch:
@@ -88,7 +95,7 @@ class Combined(Tensors):
     @contextmanager
     def _fetching(self, blocks: Sequence[Block]) -> Iterator[Fetch]:
         """What `_fill` needs for these blocks, in this order."""
-        if not self.remote:
+        if not self._reads_ahead:
             yield _fetch_now
             return
         largest = max(member.weights.footprint for member in self.members)
@@ -141,7 +148,7 @@ class Averaged(Combined):
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
 
     def _limit(self, dtype: np.dtype) -> int:
-        if self.remote:  # requests cost more than anything else
+        if self._reads_ahead:  # requests cost more than anything else
             return BLOCK_BYTES // dtype.itemsize
         return _SUMMED_BYTES // max(2, dtype.itemsize)
 
@@ -170,7 +177,7 @@ class Merged(Combined):
 
     def _limit(self, dtype: np.dtype) -> int:
         # From a disk several threads hold this much each. From a bucket only one does.
-        held = _MERGE_BYTES * (2 if self.remote else 1)
+        held = _MERGE_BYTES * (2 if self._reads_ahead else 1)
         return max(1024, held // (len(self.members) * dtype.itemsize))
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
@@ -207,6 +214,14 @@ class Merged(Combined):
 
 def signatures(weights: Tensors) -> dict[str, str]:
     return weights.signatures() if isinstance(weights, Combined) else weights.digests()
+
+
+def _share_a_chain(members: Sequence[Member]) -> bool:
+    """Whether stepping from each to the next reads less than half of what they would apart."""
+    bases = [member.weights.bases for member in members]
+    apart = [1 + len(own) for own in bases]
+    steps = (max(1, len(before ^ own)) for before, own in pairwise(bases))
+    return 2 * (apart[0] + sum(map(min, steps, apart[1:]))) < sum(apart)
 
 
 def _fetch_now(weights: Tensors, block: Block, out: np.ndarray | None) -> Sequence[np.ndarray]:

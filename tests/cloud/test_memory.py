@@ -1,16 +1,20 @@
 import ml_dtypes
 import numpy as np
+import pytest
 
 import ckptstore
 from tests.peak import on_linux, peak_mib
 
 
 @on_linux
-def test_a_16_bit_average_from_a_bucket_stays_under_200_mib(new_url, tmp_path):
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_16_bit_average_from_a_bucket_stays_under_200_mib(new_url, tmp_path, compacted):
     url, size = new_url(), 50_000_000
-    noise = np.resize(np.random.default_rng(0).random(1009).astype(ml_dtypes.bfloat16), size + 5)
+    noise = np.resize(np.random.default_rng(0).random(1009).astype(ml_dtypes.bfloat16), size + 6)
     with ckptstore.open(url).record("run") as run:
-        for number in range(5):
+        for number in range(6):
             run.add({"dense/vars/0": noise[number:][:size]}, metrics={"val_loss": number})
-    options = ["ensemble", "-s", "cs", "--store", url, "-o", tmp_path / "mean.weights.h5"]
-    assert peak_mib(*options) < 200
+    if compacted:  # six are the most that are held at once, and they share their chain
+        ckptstore.open(url).compact()
+    options = ["-k", "6" if compacted else "5", "--store", url, "-o", tmp_path / "mean.weights.h5"]
+    assert peak_mib("ensemble", "-s", "cs", *options) < 200

@@ -82,8 +82,8 @@ def test_blocks_read_in_any_order_hold_what_was_recorded(store, stillness):
 
 
 @pytest.mark.parametrize("strategy", ["cs", "swa", "ema", "median"])
-def test_neighbours_share_the_reading_of_their_chain(store, strategy):
-    record(store, LONGEST_CHAIN + 1)
+def test_neighbours_share_the_reading_of_their_chain(new_location, strategy):
+    record(store := ckptstore.open(new_location()), LONGEST_CHAIN + 1)
     expected = store.ensemble(strategy).weights.load()
     store.compact()
     found = counting(store, bytes_read := Counter()).ensemble(strategy).weights.load()
