@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ckptstore.alignment import aligned
 from ckptstore.archive import direct
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError
 from ckptstore.syncing import EagerFile, sync_file, sync_folder
 
+_BYTE = np.dtype(np.uint8)
 _STAGING = ".staging"
 _STAGING_LIFE = 24 * 3600
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -49,7 +51,8 @@ class Folder:
     def read(self, key: str, offset: int, length: int, cold: bool = False) -> memoryview:
         if cold and (data := self._direct.read(self._path(key), offset, length)) is not None:
             return data
-        data = np.empty(length, np.uint8).data
+        # Some AMD processors copy five times slower to a place just past the source's in its page.
+        data = aligned(length, _BYTE).data
         return data[: self.read_into(key, offset, [data])]
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> int:
