@@ -36,7 +36,7 @@ class Tensors(Mapping[str, np.ndarray]):
     remote = False
     """Whether reads wait on a network, so that it pays to issue many at once."""
     bases: frozenset[str] = frozenset()
-    """The names of the stored packs that these tensors are differences from."""
+    """The names of the packs below these tensors, if they top one chain of differences."""
     footprint = 1
     """About how many blocks of memory the reading of one block takes."""
 
@@ -191,9 +191,10 @@ class Buffered(Tensors):
         return self
 
     def read(self, block: Block) -> np.ndarray:
-        if len(stretches(block, self._offsets)) == 1:
-            return self.stretch(block)
-        return super().read(block)
+        if len(found := stretches(block, self._offsets)) != 1:
+            return super().read(block)
+        [(start, _, count)] = found  # not the first slice's place: that one may be empty
+        return self._buffers[self.specs[block[0].name].dtype][start : start + count]
 
     def read_into(self, block: Block, out: np.ndarray) -> None:
         buffer = self._buffers[out.dtype]
@@ -228,7 +229,10 @@ class Overlay(Tensors):
 
 
 def load_apart(tensors: Tensors, apart: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Read everything into memory, and the tensors named in `apart` into those flat arrays."""
+    """Read everything into memory, and the tensors named in `apart` into those flat arrays.
+
+    No two share memory, even if they are tied.
+    """
     rest = Buffered({name: spec for name, spec in tensors.specs.items() if name not in apart})
 
     def memory(block: Block) -> np.ndarray:
@@ -249,7 +253,7 @@ def load_apart(tensors: Tensors, apart: Mapping[str, np.ndarray]) -> dict[str, n
         name: memory([Slice(name, 0, spec.size)]).reshape(spec.shape)
         for name, spec in tensors.specs.items()
     }
-    return arrays | {alias: arrays[name] for alias, name in tensors.aliases.items()}
+    return arrays | {alias: arrays[name].copy() for alias, name in tensors.aliases.items()}
 
 
 class Digester:

@@ -11,10 +11,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ckptstore.blocks import Block
+from ckptstore.blocks import BLOCK_BYTES, Block, split
 from ckptstore.tensors import Tensors
-
-_LARGEST_REMEMBERED = 2 << 20  # larger blocks are asked for by those who stream one checkpoint
 
 
 class Link(Protocol):
@@ -43,13 +41,14 @@ _thread = threading.local()
 def read_into(pack: Link, block: Block, out: np.ndarray) -> None:
     chain, block = _chain(pack, block), tuple(block)
     last: _Decoded | None = getattr(_thread, "last", None)
-    if not (last and last.block == block and _step_from(last, chain, out)):
+    if not (last and _step_from(last, chain, block, out)):
         if (base := chain[-1].base) is None:
             chain.pop().read_stored(block, out)
         else:  # several packs share the block
             base.read_into(block, out)
         _apply(np.add, chain, block, out)
-    if out.nbytes <= _LARGEST_REMEMBERED:
+    # Plain values are as quick to read again, and whole blocks are for streaming one checkpoint.
+    if pack.base is not None and out.nbytes < BLOCK_BYTES:
         _thread.last = _Decoded(weakref.ref(pack), block, out.copy())
 
 
@@ -62,15 +61,21 @@ def _chain(pack: Link | None, block: Block) -> list[Link]:
     return chain
 
 
-def _step_from(last: _Decoded, chain: list[Link], out: np.ndarray) -> bool:
+def _step_from(last: _Decoded, chain: list[Link], block: Block, out: np.ndarray) -> bool:
     """Fill `out` from the remembered values, unless starting afresh would read less."""
-    other = _chain(last.pack(), last.block)
+    if block != last.block and not set(block).issubset(last.block):
+        return False
+    other = _chain(last.pack(), block)
     shorter, longer = sorted((chain, other), key=len)
     between = longer[: len(longer) - len(shorter)]
     if not shorter or longer[len(between)] is not shorter[0] or len(between) >= len(chain):
         return False
-    out[:] = last.values
-    _apply(np.add if longer is chain else np.subtract, between, last.block, out)
+    if block == last.block:
+        out[:] = last.values
+    else:  # a tensor that stood still lies in another pack
+        known = dict(split(last.block, last.values))
+        np.concatenate([known[piece] for piece in block], out=out)
+    _apply(np.add if longer is chain else np.subtract, between, block, out)
     return True
 
 

@@ -52,6 +52,14 @@ class PackChecker:
                 found[WHOLE] = "its packs do not add up to its fingerprint"
         return found
 
+    def sound_packs(self, record: Record) -> list[Pack]:
+        """Those of the weights' packs that are right throughout, in unused tensors too."""
+        self._digest_together(self._chains.pop(record.sequence, ()))
+        with suppress(DamageError):
+            packs = self._shelf.open(record.parts["weights"]["packs"]).packs
+            return [pack for pack in packs if pack.shards.compressed and not self._check(pack)]
+        return []
+
     def _check(self, pack: Pack) -> dict[str, str]:
         if pack.ref not in self._known:
             bad_tensors = {} if pack.ref in self._digested else dict(_bad_tensors(pack))

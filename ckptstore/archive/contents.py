@@ -128,7 +128,7 @@ class StoredPart(Tensors):
         self._first = contents.use(name, lambda packed: packed, ())
         self.specs, self.aliases = self._first.specs, self._first.aliases
         self.remote, self.footprint = self._first.remote, self._first.footprint
-        self.bases = contents.bases
+        self.bases = contents.bases if self._first.is_one_chain else frozenset()
 
     @property
     def cold(self) -> bool:

@@ -25,7 +25,7 @@ class Original:
     before: Tensors | None = None
     """The checkpoint before, where it reads faster than its new chain does."""
     sound_packs: Sequence[Pack] = ()
-    """The tensors' own packs, if these have been held to their digests."""
+    """Those of the tensors' own packs that are compressed, and have been held to their digests."""
 
 
 def write_pack(
@@ -45,8 +45,8 @@ def write_pack(
     folder, original = f"{shelf.folder}/{name}", original or Original()
     twins = (p for p in original.sound_packs if compress and _is_twin(p, tensors, names, base))
     shards = None
-    if twin := next(twins, None):
-        with suppress(DamageError):  # moved or pruned meanwhile, which `tensors` can follow
+    with suppress(DamageError):  # moved or pruned meanwhile, which `tensors` can follow
+        if twin := next(twins, None):
             shards, digests = twin.shards.copied(shelf.storage, folder), tensors.digests(names)
     if shards is None:
         subtracted = None if base is None else original.before or base
@@ -59,7 +59,7 @@ def write_pack(
 
 def _is_twin(pack: Pack, tensors: Tensors, names: Sequence[str], base: Packed | None) -> bool:
     """Whether the pack holds the very numbers that would be compressed."""
-    if not pack.shards.compressed or list(pack.layout.specs) != list(names):
+    if list(pack.layout.specs) != list(names):
         return False
     if Packed([pack]).digests() != tensors.digests(names):
         return False

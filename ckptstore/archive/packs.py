@@ -146,6 +146,12 @@ class Packed(Tensors):
     def cold(self) -> bool:
         return any(pack.shards.cold for pack in self.packs)
 
+    @property
+    def is_one_chain(self) -> bool:
+        """Whether the differences of each type are in one pack. A tensor that pauses splits it."""
+        dtypes = [pack.layout.dtype for pack in self.packs if pack.depth]
+        return len(set(dtypes)) == len(dtypes)
+
     def owner(self, name: str) -> Pack:
         return self.packs[self._owners[name]]
 

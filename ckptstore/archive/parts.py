@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import xxhash
@@ -25,7 +25,7 @@ class Part:
     packed: Packed
     source: Callable[[], Tensors | None] = lambda: None
     """A weak reference to what was written."""
-    probes: Mapping[str, int] | None = None
+    probes: Mapping[str, int] = field(default_factory=dict)
     """A hash of the start of each large tensor. One that differs need not be hashed whole."""
     allowance: float = 0
     """How many unchanged bytes may yet be written a second time, to let go of dead packs."""
@@ -76,11 +76,12 @@ def write_part(
 
 def _unchanged(tensors: Tensors, probes: Mapping[str, int], before: Part) -> dict[Pack, list[str]]:
     """The tensors that are as they were, by the pack that holds them, oldest pack first."""
-    old, known = before.packed, probes if before.probes is None else before.probes
+    old = before.packed
+    differing = {name for name, probe in probes.items() if before.probes.get(name, probe) != probe}
     candidates = [
         name
         for name, spec in tensors.specs.items()
-        if spec == old.specs[name] and probes.get(name) == known.get(name)
+        if spec == old.specs[name] and name not in differing
     ]
     kept: dict[Pack, list[str]] = {pack: [] for pack in old.packs}
     for name, digest in tensors.digests(candidates).items():

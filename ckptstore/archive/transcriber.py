@@ -7,7 +7,7 @@ from dataclasses import replace
 from ckptstore.archive.checking import PackChecker
 from ckptstore.archive.contents import StoredContents, StoredPart, label
 from ckptstore.archive.packing import Original
-from ckptstore.archive.packs import Pack, Shelf
+from ckptstore.archive.packs import Shelf
 from ckptstore.archive.records import Record
 from ckptstore.archive.root import REPAIR, Archive
 from ckptstore.archive.writer import Draft, Writer
@@ -31,7 +31,8 @@ class Transcriber:
         """False if the checkpoint has been pruned meanwhile."""
         contents = StoredContents(self._source, self._shelf, self._listing.folder, record)
         before, self._before = self._before, None
-        sound_packs = self._sound_packs(record)
+        # Checking compressed weights takes a tenth of the time of compressing them again.
+        sound_packs = self._checker.sound_packs(record) if record.compacted else []
         # If a read fails, perhaps it was only the checkpoint before that was pruned.
         for values in [None] if before is None else [before, None]:
             with suppress(PrunedError):
@@ -49,13 +50,6 @@ class Transcriber:
                 self._before = parts["weights"]
                 return True
         return False
-
-    def _sound_packs(self, record: Record) -> Sequence[Pack]:
-        """Checking compressed weights takes a tenth of the time of compressing them again."""
-        if record.compacted and not self._checker.problems(record):
-            with suppress(DamageError):
-                return self._shelf.open(record.parts["weights"]["packs"]).packs
-        return ()
 
     def _check(self, record: Record, draft: Draft, parts: Mapping[str, Tensors]) -> None:
         """The bytes must hash as they did when they were recorded."""

@@ -90,12 +90,14 @@ class Writer:
                 if before and name != "weights" and before.source() is tensors:
                     draft.parts[name] = before
                     continue
-                write = partial(write_part, self.shelf, new_name, tensors, compress=compress)
+                known = original if name == "weights" else None
+                write = partial(
+                    write_part, self.shelf, new_name, tensors, compress=compress, original=known
+                )
                 if self._inherited and name in self._inherited.parts and not compress:
                     draft.parts[name] = self._write_after(self._inherited, name, write, draft)
                 else:
-                    known = original if name == "weights" else None
-                    draft.parts[name] = write(before, original=known)
+                    draft.parts[name] = write(before)
             if draft.new_packs:
                 self._storage.sync(self.shelf.folder)
         except BaseException:

@@ -38,4 +38,14 @@ def test_tensors_loaded_apart_land_in_the_memory_given(kinds):
     assert loaded.keys() == arrays.keys()
     for name, array in arrays.items():
         assert np.array_equal(loaded[name], array) and not np.shares_memory(loaded[name], array)
+    assert not any(np.shares_memory(loaded[name], loaded[f"tied to {name}"]) for name in apart)
     assert all(np.array_equal(flat, arrays[name][0]) for name, flat in apart.items())
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=1, max_size=6))
+def test_any_choice_of_tensors_streams_their_own_values(kinds):
+    arrays = {f"t{n}": np.full(size, n, "f4") for n, (size, _) in enumerate(kinds)}
+    chosen = [name for name, (_, wanted) in zip(arrays, kinds, strict=True) if wanted]
+    for tensors in (Arrays(arrays), Arrays(arrays).load()):
+        found = {piece.name: values.tolist() for piece, values in tensors.pieces(chosen)}
+        assert found == {name: arrays[name].tolist() for name in chosen}

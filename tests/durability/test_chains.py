@@ -73,8 +73,9 @@ def test_blocks_read_in_any_order_hold_what_was_recorded(store, stillness):
     store.compact()
     history = store.history()
     blocks = [[Slice("a", 0, 700)], [Slice("a", 0, 9)], [Slice("a", 5, 700), Slice("b", 0, 600)]]
-    for block in chance.choices(blocks, k=30):
-        for at in chance.choices(range(EPOCHS), k=8):
+    blocks += [[Slice("b", 0, 600)], [Slice("b", 0, 600), Slice("empty", 0, 0), Slice("c", 0, 300)]]
+    for block in chance.choices(blocks, k=60):
+        for at in chance.choices(range(EPOCHS), k=4):
             expected = np.concatenate([added[at][name][start:stop] for name, start, stop in block])
             found = history[at].weights.read(block)
             assert found.tobytes() == expected.tobytes()
@@ -152,12 +153,31 @@ def test_pruning_compresses_only_what_lost_its_base(store, encoded):
     assert_sound(store, tidy=True)
 
 
-def test_a_copy_follows_a_chain_that_is_rewritten_under_it(store, tmp_path):
-    added = record(store, 6)
+@pytest.mark.parametrize("copied_before", [False, True])
+def test_a_copy_follows_a_chain_that_is_rewritten_under_it(store, tmp_path, copied_before):
+    added = record(store, 3)
+    if copied_before:
+        store.copy("run", to=tmp_path / "copy")
+    added += record(store, 4, seed=1, resume=True)
     store.compact()
-    target = interposed(tmp_path / "copy", "put", "c.0", lambda: store.prune("last=3"))
+    target = interposed(tmp_path / "copy", "put", "c.0", lambda: store.prune("last=4"))
     store.copy("run", to=target)
     held = [added[checkpoint.epoch - 1] for checkpoint in target.history()]
-    assert len(held) >= 3
+    assert len(held) >= 4
     assert_holds(target, held)
     assert_sound(target)
+
+
+@pytest.mark.parametrize("pausing", [1, 500], ids=["moved to a pack of its own", "left behind"])
+def test_a_tensor_that_pauses_costs_a_bucket_no_more_than_reading_apart(new_url, pausing):
+    chance = np.random.default_rng(0)
+    with (store := ckptstore.open(new_url())).record("run") as run:
+        for epoch in range(12):
+            moving = chance.normal(size=500).astype("f4")
+            run.add({"w": moving, "pausing": np.full(pausing, epoch // 2, "f4")})
+    store.compact()
+    counting(store, together := Counter()).ensemble("swa").weights.load()
+    apart = Counter()
+    for at in range(-5, 0):
+        counting(store, apart).history()[at].weights.load()
+    assert together.total() <= apart.total() / (2 if pausing == 1 else 1)

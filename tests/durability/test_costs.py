@@ -81,3 +81,22 @@ def test_nor_does_it_under_rules_that_keep_ever_more(store, monkeypatch):
             costs.append(len(work))
     assert costs[-1] < 1.5 * costs[1]
     assert seeds(store) == list(range(2, 241, 2))
+
+
+def test_constants_that_move_beside_an_empty_tensor_keep_their_values(store):
+    with store.record("run") as run:
+        for epoch in (1, 2, 3):
+            moving = np.full(10_000, epoch, "f4")
+            run.add({"empty": np.zeros(0, "f4"), "w": moving, "constant": np.full(4, 7, "f4")})
+    assert [c.weights["constant"].tolist() for c in store.history()] == [[7] * 4] * 3
+
+
+def test_copying_again_and_again_stores_a_frozen_backbone_once(store, tmp_path):
+    frozen, target = np.arange(250_000, dtype="f4"), ckptstore.open(tmp_path / "copy")
+    for sitting in range(3):
+        with store.record("run", resume=True) as run:
+            for epoch in (1, 2):
+                run.add({"frozen": frozen, "head": np.float32([sitting, epoch])})
+        store.copy("run", to=target)
+    assert len(target.history()) == 6
+    assert size(target, "archive.zarr/packs") < 1.1 * frozen.nbytes
