@@ -5,7 +5,9 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -31,12 +33,17 @@ def orbax(folder: Path, background: bool) -> keras.callbacks.Callback:
 
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
-    for name in names:
-        model, batch = build(name)
-        folder = scratch / "recording"
-        yield from _training(str(MODELS[name]), model, batch, folder)
-        yield from _saving(name, model, folder)
-        shutil.rmtree(folder)
+    # A process for each model, since TensorFlow and Orbax keep the memory of those before.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in names:
+            yield from pool.submit(_measure, name, scratch / "recording").result()
+
+
+def _measure(name: str, folder: Path) -> list[Row]:
+    model, batch = build(name)
+    found = [*_training(str(MODELS[name]), model, batch, folder), *_saving(name, model, folder)]
+    shutil.rmtree(folder)
+    return found
 
 
 def _is_slow(arrays: list[np.ndarray]) -> bool:
