@@ -95,29 +95,31 @@ class Pack:
     def read_stored(self, block: Block, out: np.ndarray) -> None:
         """The pack's own numbers, which are differences if it has a base."""
         width = out.itemsize
-        reach = self.shards.chunk_bytes // width
-        for group in _nearby(self.layout.locate(block), reach):
+        for group in _nearby(self.layout.locate(block), self.shards.chunk_bytes // width):
             start, target, count = group[0]
             if len(group) == 1:
                 self.shards.read_into(start * width, as_bytes(out[target : target + count]))
                 continue
-            span = np.empty(group[-1][0] + group[-1][2] - start, out.dtype)
+            span = np.empty(max(source + count for source, _, count in group) - start, out.dtype)
             self.shards.read_into(start * width, as_bytes(span))
             for source, target, count in group:
                 out[target : target + count] = span[source - start : source - start + count]
 
 
-def _nearby(found: list[list[int]], reach: int) -> Iterator[list[list[int]]]:
-    """Group stretches that are cheaper to read together, gaps and all, than apart."""
+def _nearby(found: list[list[int]], chunk: int) -> Iterator[list[list[int]]]:
+    """Group stretches that are cheaper to read together, gaps and all, than apart.
+
+    No gap holds a whole chunk: `verify` does not count damage there against this checkpoint.
+    """
     group: list[list[int]] = []
+    end = 0
     for stretch in sorted(found):
-        if group and (
-            stretch[0] > group[-1][0] + group[-1][2] + reach
-            or stretch[0] > group[0][0] + 32 * reach
-        ):
+        start, _, count = stretch
+        if group and (start >= end + chunk or start > group[0][0] + 32 * chunk):
             yield group
-            group = []
+            group, end = [], 0
         group.append(stretch)
+        end = max(end, start + count)  # a tied tensor may be asked for twice
     if group:
         yield group
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import ckptstore
 from ckptstore import tensors
 from ckptstore.archive import shards
+from ckptstore.blocks import Slice
 from tests.core.helpers import assert_same_bits, record, record_paths, stock_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numcodecs codecs")
@@ -177,3 +178,21 @@ def test_it_works_without_vectored_io(store, monkeypatch, tiny_blocks):
 def test_what_is_not_weights_is_refused(store, weights, message):
     with store.record("r") as run, pytest.raises(ckptstore.CkptError, match=message):
         run.add(weights)
+
+
+@given(st.randoms(use_true_random=False), st.booleans())
+def test_a_block_may_ask_for_any_slices_in_any_order_and_twice(
+    tmp_path_factory, tiny_blocks, random, compacted
+):
+    store = ckptstore.open(tmp_path_factory.mktemp("store"))
+    sizes = {name: random.randint(0, 200) for name in "abcd"}
+    arrays = {name: np.arange(size) + 1000.0 * ord(name) for name, size in sizes.items()}
+    with store.record() as run:
+        run.add(arrays)
+        run.add(arrays := arrays | {"b": -arrays["b"]})
+    if compacted:
+        store.compact()
+    names = random.choices("abcd", k=random.randint(1, 6))
+    block = [Slice(n, *sorted(random.choices(range(sizes[n] + 1), k=2))) for n in names]
+    expected = np.concatenate([arrays[name][start:stop] for name, start, stop in block])
+    assert np.array_equal(store.history()[-1].weights.read(block), expected)

@@ -257,3 +257,18 @@ def test_a_store_copied_while_it_is_written(store, tmp_path):
         record(copy, [9], resume=True)
         assert seeds(copy)[-1] == 9
     assert 0 < damaged < 30
+
+
+def test_damage_to_a_replaced_tensor_does_not_stop_reads_on_either_side_of_it(store):
+    chunk = 128 << 10
+    a, b, c, newer = np.random.default_rng(0).random((4, chunk // 4), np.float32)
+    with store.record("run") as run:
+        run.add({"a": a, "b": b, "c": c})
+        run.add(expected := {"a": a, "b": newer, "c": c})
+    [shard] = Path(store.location).glob("archive.zarr/packs/*/00000001-*/c.0")
+    data = bytearray(shard.read_bytes())
+    data[chunk + 1000] ^= 1
+    shard.write_bytes(data)
+    store.verify(repair=True)
+    [left] = store.history("run")
+    np.testing.assert_equal(dict(left.weights.load()), expected)
