@@ -5,7 +5,7 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
@@ -50,6 +50,8 @@ def on_workers(
     """Yield `task(item)` in order, from an Executor or a Dask Client."""
     if hasattr(executor, "get_executor"):
         executor = executor.get_executor()
+    if type(executor).__module__ == "distributed.cfexecutor":
+        executor = _OnDask(executor)
     if not callable(getattr(executor, "submit", None)):
         raise CkptError(
             "executor must be a concurrent.futures.Executor or a Dask Client, "
@@ -92,12 +94,29 @@ def _attend(_call: bytes, ticket: Callable[[], Result]) -> Result:
     return ticket()
 
 
+class _OnDask(Executor):
+    """Dask's own executor takes a result for an error if its worker dies just after sending it."""
+
+    def __init__(self, executor: Any) -> None:
+        self.client, self._options = executor._client, executor._kwargs
+
+    def submit(
+        self, function: Callable[..., Result], /, *args: Any, **kwargs: Any
+    ) -> Future[Result]:
+        from asyncio import run_coroutine_threadsafe
+
+        async def fetch(future: Any) -> Any:
+            return await future
+
+        submitted = self.client.submit(function, *args, **kwargs, **self._options)
+        return run_coroutine_threadsafe(fetch(submitted), self.client.loop.asyncio_loop)
+
+
 def _threads(executor: Executor) -> int:
     """Executors have no public way to tell their size."""
-    client = getattr(executor, "_client", None)
-    if client is None or not hasattr(client, "nthreads"):
+    if not isinstance(executor, _OnDask):
         return int(getattr(executor, "_max_workers", _UNKNOWN_THREADS))
-    if not (threads := sum(client.nthreads().values())):
+    if not (threads := sum(executor.client.nthreads().values())):
         notice("the cluster has no workers yet. Waiting for some.")
     return threads or _UNKNOWN_THREADS
 

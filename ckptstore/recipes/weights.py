@@ -29,6 +29,7 @@ class Blend(Recipe):
     """One model, whose weights are computed from its members' as they are read."""
 
     members: "tuple[Checkpoint | Blend, ...]"
+    _weights: Tensors | None = None
 
     def __init__(
         self, members: "Iterable[Checkpoint | Blend]", coefficients: Iterable[float] | None = None
@@ -49,9 +50,16 @@ class Blend(Recipe):
     def blueprint(self) -> Blueprint:
         return self.latest.blueprint
 
-    @cached_property
+    @property
     def weights(self) -> Tensors:
         """A lazy mapping of NumPy arrays."""
+        # Python 3.11's cached_property has one lock for all instances. Recalibrating would hold
+        # it while it waits for an executor's threads, which need it for their own copies.
+        if self._weights is None:
+            self._weights = self._finished()
+        return self._weights
+
+    def _finished(self) -> Tensors:
         weights: Tensors = self._combined
         if self.runtime.executor is not None:
             weights = OnExecutor(weights, self.using(Runtime()), self.runtime.executor)
@@ -117,7 +125,7 @@ class Blend(Recipe):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave out what was computed, and the executor."""
-        computed = ("weights", "blueprint", "_combined")
+        computed = ("_weights", "blueprint", "_combined")
         state = {k: v for k, v in vars(self).items() if k not in computed}
         return state | {
             "runtime": replace(self.runtime, executor=None),

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
 import sys
 import zlib
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -112,6 +113,22 @@ def test_a_worker_killed_in_mid_average_changes_nothing(client, bucket, proxy):
     mean = bucket.ensemble("cs", k=2, executor=client).weights["kernel"]
     assert bytes(mean) == bytes(mean_of([2, 1], size))
     assert not set(client.run(os.getpid).values()) & set(pids.values())
+
+
+@pytest.mark.parametrize("as_executor", [False, True], ids=["client", "get_executor"])
+def test_a_result_counts_though_its_worker_dies_just_after_sending_it(
+    client, monkeypatch, as_executor
+):
+    gather = client._gather
+
+    async def gather_and_lose(futures, **options):
+        results = await gather(futures, **options)
+        client._handle_lost_data(key=futures[0].key)
+        return results
+
+    monkeypatch.setattr(client, "_gather", gather_and_lose)
+    executor = client.get_executor() if as_executor else client
+    assert list(on_workers(executor, abs, [-1, -2, -3])) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("as_executor", [False, True], ids=["client", "get_executor"])
@@ -243,3 +260,25 @@ def test_tasks_are_small_and_hold_no_secret(bucket):
     assert bucket.location.encode() in sent
     for secret in ("hunter2", servers.SECRET_KEY, servers.ACCESS_KEY):
         assert secret.encode() not in sent
+
+
+RECALIBRATING = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, torch, ckptstore
+
+store = ckptstore.open(sys.argv[1])
+with store.record() as run:
+    for _ in range(2):
+        run.add(torch.nn.BatchNorm1d(1))
+with ThreadPoolExecutor(2) as executor:
+    options = {"model": lambda: torch.nn.BatchNorm1d(1), "recalibrate": np.float32([[1], [5]])}
+    weights = store.ensemble("swa", k=2, executor=executor, **options).weights
+print(weights["running_mean"].item())
+"""
+
+
+def test_recalibrating_does_not_hold_up_an_executors_threads(tmp_path):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-c", RECALIBRATING, tmp_path / "store"]
+    assert float(subprocess.check_output(command, timeout=120)) == 3
