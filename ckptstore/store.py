@@ -19,6 +19,7 @@ from ckptstore.history import History
 from ckptstore.metrics import Mode
 from ckptstore.ranks import is_first_rank
 from ckptstore.runs import Run, summarise
+from ckptstore.tensors import plain_text
 
 # Each job's modules are imported when it is asked for, so that listing starts quickly.
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ class Store:
 
         if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
             raise CkptError(f"a run's name must be text of 1 to {_LONGEST_NAME} characters.")
+        name = plain_text(name)
         rules = None if keep is None else parse_rules(keep)
         folder, start = None, None
         if is_first_rank():

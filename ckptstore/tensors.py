@@ -281,11 +281,16 @@ def hash_text(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
+def plain_text(text: str) -> str:
+    """For hashing, since NumPy's strings and an enum's members have a `repr` of their own."""
+    return str.__str__(text)
+
+
 def fingerprint(specs: Mapping[str, Spec], digests: Mapping[str, str]) -> str:
     kinds = {dtype: dtype.name for dtype in {spec.dtype for spec in specs.values()}}
     return hash_text(
         [
-            (name, kinds[dtype], shape, digests[name])
+            (plain_text(name), kinds[dtype], shape, digests[name])
             for name, (shape, dtype) in sorted(specs.items())
         ]
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ckptstore.archive.storage import Entry
-from ckptstore.tensors import hash_text
+from ckptstore.tensors import hash_text, plain_text
 
 ROOT = "archive.zarr"
 RUNS = f"{ROOT}/runs"
@@ -25,7 +25,7 @@ _PACK = re.compile(r"(\d+)-w(\d+)-[0-9a-f]+")
 def name_folder(name: str) -> str:
     """The folder of all runs with this name. The hash keeps apart names that a slug confuses."""
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:32].strip("-") or "run"
-    return f"{RUNS}/{slug}-{hash_text(name)[:16]}"
+    return f"{RUNS}/{slug}-{hash_text(plain_text(name))[:16]}"
 
 
 def new_run_id(after: Iterable[str]) -> str:

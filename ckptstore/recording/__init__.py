@@ -164,6 +164,11 @@ class Recording:
         """Start a cycle with the next checkpoint. A learning-rate restart does so by itself."""
         self._timeline.new_cycle()
 
+    def supersede(self, checkpoint: Checkpoint) -> None:
+        """Have the next checkpoint take the place of one that the run had when it was opened."""
+        self.flush()  # or a later commit would abandon one whose replacement had been lost
+        self._timeline.supersede(checkpoint.sequence)
+
     def flush(self) -> None:
         """Wait until all that was added is durable, and raise if any of it was lost."""
         self.drain()

@@ -42,11 +42,18 @@ class Timeline:
 
     def place(self, epoch: Any, step: Any, rate: float | None, tagged: bool) -> Place:
         epoch, step = _whole("epoch", epoch), _whole("step", step)
+        if tagged and epoch in (None, self.epoch) and step in (None, self.step):
+            epoch, step = self.epoch, self.step
         if epoch is None and step is None:
             epoch = (self.epoch or 0) + (not tagged)
         position = (epoch or 0, step or 0)
         if self._ordered and not self._begun:
-            self._go_back(sum(_precedes(r, epoch, step, tagged) for r in self._earlier))
+            kept = sum(_precedes(record, epoch, step, tagged) for record in self._earlier)
+            if kept and position < self._earlier[kept - 1].position:
+                raise CkptError(
+                    "this run counts epochs and steps, so a resumed checkpoint must give both."
+                )
+            self._go_back(kept)
         elif self._ordered:
             last = (self.epoch or 0, self.step or 0)
             if position < last or (position == last and not tagged):
@@ -66,13 +73,18 @@ class Timeline:
         self._begun, self._cycle_is_due = True, False
         return Place(epoch, step, self._cycle, list(self._spans))
 
+    def supersede(self, sequence: int) -> None:
+        """Abandon an earlier checkpoint, once the next is committed."""
+        if self._spans and self._spans[-1][1] + 1 == sequence:
+            self._spans[-1] = (self._spans[-1][0], sequence)
+        else:
+            self._spans.append((sequence, sequence))
+
     def _go_back(self, count: int) -> None:
-        """Keep the first `count` earlier checkpoints, and take up from the last of them."""
-        for sequence in sorted(record.sequence for record in self._earlier[count:]):
-            if self._spans and self._spans[-1][1] + 1 == sequence:
-                self._spans[-1] = (self._spans[-1][0], sequence)
-            else:
-                self._spans.append((sequence, sequence))
+        """Take up from the last of the first `count` earlier checkpoints."""
+        if self._ordered:
+            for sequence in sorted(record.sequence for record in self._earlier[count:]):
+                self.supersede(sequence)
         self._earlier = self._earlier[:count]
         last = self._earlier[-1] if self._earlier else None
         self.epoch, self.step = (last.epoch, last.step) if last else (None, None)
