@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptstore import formats
 from ckptstore.errors import CkptError, some
 from ckptstore.formats.reading import natural_order, shard_files
+from ckptstore.importing.names import NUMBERED_FOLDER
 from ckptstore.notices import notice
 
 # Saved beside checkpoints, with the same endings.
@@ -59,7 +60,7 @@ def _expand(pattern: str) -> list[Path]:
 def _search(folder: Path) -> Iterator[Path]:
     entries = sorted(folder.iterdir(), key=natural_order)
     if formats.reader_for(folder):
-        entries = [entry for entry in entries if entry.name.startswith("checkpoint-")]
+        entries = list(filter(_holds_a_stage, entries))
         if not entries:
             yield folder
             return
@@ -75,6 +76,12 @@ def _search(folder: Path) -> Iterator[Path]:
                 yield entry
         elif not entry.is_symlink() or formats.reader_for(entry):  # links may form a loop
             yield from _search(entry)
+
+
+def _holds_a_stage(entry: Path) -> bool:
+    """Whether this, in a final model's folder, is one of the checkpoints that led to it."""
+    numbered = NUMBERED_FOLDER.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink()
+    return entry.name.startswith("checkpoint-") or bool(numbered and any(_search(entry)))
 
 
 def _is_checkpoint(path: Path) -> bool:

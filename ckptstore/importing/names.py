@@ -18,7 +18,7 @@ _LABELLED = re.compile(
     rf"{_START}((?:(?:val|valid|eval|train|test)[a-z_]*?[-_]?)?(?:f1|r2|[a-z]+))[-_ ]?({_DECIMAL})",
     re.I,
 )
-_NUMBERED_FOLDER = re.compile(r"(?:(?:epoch|step|iter|checkpoint|ckpt|cp)[-_=]?)?\d+", re.I)
+NUMBERED_FOLDER = re.compile(r"(?:(?:epoch|step|iter|checkpoint|ckpt|cp)[-_=]?)?\d+", re.I)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def read_name(path: Path) -> Name:
     text, home = path.name[: len(path.name) - len(formats.ending(path))], path.parent
     if text == "variables" == home.name:  # a SavedModel
         text, home = home.parent.name, home.parent.parent
-    if _NUMBERED_FOLDER.fullmatch(home.name) and not re.search(r"\d", text):
+    if NUMBERED_FOLDER.fullmatch(home.name) and not re.search(r"\d", text):
         text, home = home.name, home.parent
     rest = text
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptstore import formats
 from ckptstore.errors import CkptError, some
@@ -14,6 +15,18 @@ from ckptstore.importing.names import Name, read_name
 from ckptstore.importing.wrappers import unwrapped
 from ckptstore.models.torch_wrappers import bare_name
 from ckptstore.notices import notice
+
+Place = tuple[int | None, int | None]
+"""An epoch and a step."""
+
+
+class Readings(NamedTuple):
+    """Where a file was joined, and where an import that saw other files or logs might put it."""
+
+    joined: Place
+    from_one: Place
+    from_zero: Place
+    as_step: Place
 
 
 @dataclass
@@ -32,6 +45,8 @@ class Source:
     step: int | None = None
     number: int | None = None
     """An epoch that may count from 0 or from 1, as one in a name may."""
+    counter: int | None = None
+    """The bare number in its name that was taken for an epoch or a step, if one was."""
     partly_compiled: bool = False
     """Whether the files differ in their tensors' names, perhaps by a compiled part."""
     logged: dict[str, float] = field(default_factory=dict)
@@ -40,6 +55,15 @@ class Source:
     @property
     def position(self) -> tuple[int, int]:
         return (self.epoch or 0, self.step or 0)
+
+    @property
+    def readings(self) -> Readings:
+        joined = (self.epoch, self.step)
+        if (counter := self.counter) is not None:
+            return Readings(joined, (counter, None), (counter + 1, None), (None, counter))
+        if (number := self.number) is not None:
+            return Readings(joined, (number, self.step), (number + 1, self.step), joined)
+        return Readings(joined, joined, joined, joined)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -136,6 +160,7 @@ def _use_counters(sources: list[Source], alone: bool) -> None:
         are_steps = are_round or members[0].framework == "transformers"
         for source, number in zip(members, numbers, strict=True):
             source.step, source.number = (number, None) if are_steps else (None, number)
+            source.counter = number
 
 
 def distinct(sources: Sequence[Source]) -> list[Source]:

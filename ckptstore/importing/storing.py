@@ -5,43 +5,73 @@ from contextlib import nullcontext
 from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.importing.sources import Source
+from ckptstore.importing.sources import Place, Source
 from ckptstore.models import Capture
 from ckptstore.notices import notice, progress
 from ckptstore.recording import Recording
 from ckptstore.store import Store
 
 Position = tuple[int, int]
+Stored = dict[Position, Checkpoint]
 
 
 def earlier_import(
     store: Store, name: str, command: Sequence[str], sources: Sequence[Source], chosen: bool
-) -> dict[Position, Checkpoint]:
+) -> Stored:
     """The checkpoints of the run that these files continue, if the store has one.
 
     That run has the same weights wherever both have a position. Where they have none in common,
     it was imported from the same folder, or the user has `chosen` its name.
     """
     runs = [run for run in store.runs() if name in (run.name, run.exact_name.rpartition("@")[0])]
-    for run in (run for run in reversed(runs) if run.history):  # a damaged run has none
-        stored = {_position(c): c for c in run.history if c.tag is None}
+    for run in reversed(runs):
+        stored = {_position(c.epoch, c.step): c for c in run.history if c.tag is None}
+        if not stored:  # a damaged run has no history
+            continue
         expected = list(run.command) == list(command) or (chosen and run is runs[-1])
         if all(source.epoch is None and source.step is None for source in sources):
             known = {c.fingerprint for c in stored.values()}
             if expected or any(source.fingerprint in known for source in sources):
                 return stored
             continue
-        # Without its epoch 0 at hand, a series from 0 passes for one from 1. The run knows better.
-        for shift in (0, 1) if all(map(_may_count_from_zero, sources)) else (0,):
-            placed = [(s, stored.get((s.position[0] + shift, s.position[1]))) for s in sources]
-            shared = [(source, checkpoint) for source, checkpoint in placed if checkpoint]
-            if (shared or expected) and all(s.fingerprint == c.fingerprint for s, c in shared):
-                for source in sources if shift else ():
-                    source.epoch = source.position[0] + shift
-                return stored
+        places = _overlapping(sources, stored)
+        if places := places or (_following(sources, stored) if expected else None):
+            for source, place in zip(sources, places, strict=True):
+                source.epoch, source.step = place
+            return stored
     if runs:
         notice(f"run {name!r} holds other weights, so these make a new run of that name.")
     return {}
+
+
+def _overlapping(sources: Sequence[Source], stored: Stored) -> Sequence[Place] | None:
+    """The numbering by which the run has some of these files, and contradicts none."""
+    for places in zip(*(source.readings for source in sources), strict=True):
+        found = zip(sources, (stored.get(_position(*place)) for place in places), strict=True)
+        shared = [(source, checkpoint) for source, checkpoint in found if checkpoint]
+        if shared and all(source.fingerprint == c.fingerprint for source, c in shared):
+            return places
+    return None
+
+
+def _following(sources: Sequence[Source], stored: Stored) -> Sequence[Place] | None:
+    """Places for files that are all new to the run, unless other weights hold some of them."""
+    readings = [source.readings for source in sources]
+    places = [reading.joined for reading in readings]
+    if all(c.epoch is None for c in stored.values()):
+        places = [reading.as_step for reading in readings]
+    elif all(c.step is None for c in stored.values()) and all(e is None for e, _ in places):
+        places = [reading.from_one for reading in readings]
+    positions = [_position(*place) for place in places]
+    if stored.keys().isdisjoint(positions):
+        return places
+    # Without its epoch 0 at hand, a series from 0 passes for one from 1. Its next file then
+    # lands on the last checkpoint of a run that has had one for every epoch.
+    last = max(stored)
+    is_next = min(positions) == last and stored[last].sequence >= last[0]
+    if is_next and all(map(_may_count_from_zero, sources)):
+        return [reading.from_zero for reading in readings]
+    return None
 
 
 def _may_count_from_zero(source: Source) -> bool:
@@ -49,7 +79,7 @@ def _may_count_from_zero(source: Source) -> bool:
     return as_named and source.framework != "keras" and not source.logged
 
 
-def number_in_order(sources: Sequence[Source], stored: dict[Position, Checkpoint]) -> None:
+def number_in_order(sources: Sequence[Source], stored: Stored) -> None:
     """Files that tell no position follow what the run has, in the order given."""
     known = {checkpoint.fingerprint: checkpoint for checkpoint in stored.values()}
     epoch = max(stored, default=(0, 0))[0]
@@ -60,7 +90,7 @@ def number_in_order(sources: Sequence[Source], stored: dict[Position, Checkpoint
             source.epoch = epoch = epoch + 1
 
 
-def status(source: Source, stored: dict[Position, Checkpoint]) -> str:
+def status(source: Source, stored: Stored) -> str:
     if (checkpoint := stored.get(source.position)) is None:
         return "new"
     had = checkpoint.metrics
@@ -69,44 +99,54 @@ def status(source: Source, stored: dict[Position, Checkpoint]) -> str:
 
 
 def add(
-    store: Store,
-    name: str,
-    command: Sequence[str],
-    sources: Sequence[Source],
-    stored: dict[Position, Checkpoint],
+    store: Store, name: str, command: Sequence[str], sources: Sequence[Source], stored: Stored
 ) -> None:
-    pending: dict[Position, Source | Checkpoint] = {
-        source.position: source for source in sources if status(source, stored) != "present"
-    }
+    pending = {source.position: source for source in sources if status(source, stored) != "present"}
     if not pending:
         return
-    # A record never changes. New metrics for an old checkpoint supersede the run from there on.
+    history = list(store.history(stored[min(stored)].exact_run)) if stored else []
+    # A record never changes, so new metrics take a new one. A learning rate among them may start
+    # a cycle, so all that follows is written again too, each in the place of its old self.
     changed = min(pending.keys() & stored.keys(), default=None)
-    kept = [c for at, c in stored.items() if changed is None or at < changed]
-    pending = dict(list(stored.items())[len(kept) :]) | pending
-    resume = kept[-1] if kept else False
+    kept = [c for c in history if changed is None or _position(c.epoch, c.step) < changed]
+    jobs: list[tuple[Source | Checkpoint, Checkpoint | None]] = []
+    for old in history[len(kept) :]:
+        at = _position(old.epoch, old.step)
+        jobs.append((pending.pop(at, old) if stored.get(at) == old else old, old))
+    jobs += [(source, None) for source in pending.values()]
+    start = kept[-1] if kept else next(iter(history), None)
+    cycle = start.cycle if start else 0
     with (
-        store.record(name, resume=resume, command=command, ordered=False) as recording,
-        progress("checkpoints", len(pending)) as advance,
+        store.record(name, resume=start or False, command=command, ordered=False) as recording,
+        progress("checkpoints", len(jobs)) as advance,
     ):
-        for position, item in sorted(pending.items()):
-            _add_one(recording, item, stored.get(position))
+        for item, before in sorted(jobs, key=lambda job: _position(job[0].epoch, job[0].step)):
+            if before and before.cycle > cycle:
+                cycle = before.cycle
+                recording.new_cycle()
+            _add_one(recording, item, before)
             advance(1)
 
 
 def _add_one(recording: Recording, item: Source | Checkpoint, before: Checkpoint | None) -> None:
     metrics: dict[str, Any] = dict(item.metrics)
-    if before and isinstance(item, Source):
-        metrics |= {**before.metrics, **item.logged}
+    if before:
+        recording.supersede(before)
+        recording.directions, recording.validation = dict(before.directions), before.validation
+        recording.validated_on = before.validated_on
+        if isinstance(item, Source):
+            metrics |= {**before.metrics, **item.logged}
+    rate = metrics.get("learning_rate", metrics.get("lr", before and before.learning_rate))
     with item.open() if isinstance(item, Source) else nullcontext(item) as saved:
         recording.add(
             Capture(saved.weights, saved.blueprint),
             epoch=item.epoch,
             step=item.step,
             metrics=metrics,
-            learning_rate=metrics.get("learning_rate", metrics.get("lr")),
+            learning_rate=rate,
+            tag=before.tag if before else None,
         )
 
 
-def _position(checkpoint: Checkpoint) -> Position:
-    return (checkpoint.epoch or 0, checkpoint.step or 0)
+def _position(epoch: int | None, step: int | None) -> Position:
+    return (epoch or 0, step or 0)

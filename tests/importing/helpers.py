@@ -1,6 +1,9 @@
 import h5py
 import numpy as np
 
+KERAS = "model-{:02d}.weights.h5"
+LOSSES = [0.9, 0.5, 0.7, 0.8]
+
 
 def write(path, value, key="w"):
     """A checkpoint whose weights are all `value`, written without ckptstore."""

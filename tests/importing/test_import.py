@@ -1,4 +1,4 @@
-"""Finding files, placing them, joining the log, and importing again."""
+"""Finding files, placing them, and joining the log."""
 
 import json
 
@@ -8,10 +8,7 @@ import safetensors.numpy
 
 from ckptstore.errors import CkptError
 from ckptstore.importing.names import read_name
-from tests.importing.helpers import log, seen, series, write
-
-KERAS = "model-{:02d}.weights.h5"
-LOSSES = [0.9, 0.5, 0.7, 0.8]
+from tests.importing.helpers import KERAS, LOSSES, log, seen, series, write
 
 
 @pytest.mark.parametrize(
@@ -101,55 +98,6 @@ def test_different_models_are_not_one_run(store, tmp_path):
     paths = [write(tmp_path / f"m{n}.npz", n, key=f"part{n}") for n in (1, 2)]
     with pytest.raises(CkptError, match="hold different tensors"):
         store.import_(*paths)
-
-
-def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and "index" not in path.name)
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
-
-
-def test_importing_again_adds_only_what_is_new(store, tmp_path):
-    folder = series(tmp_path / "run", KERAS, [1, 2])
-    metrics = log(folder / "log.csv", LOSSES)
-    sources = snapshot(folder)
-    store.import_(folder, metrics=metrics)
-    stored = snapshot(tmp_path / "store")
-    assert store.import_(folder, metrics=metrics).count("present") == 2
-    assert store.import_(folder / "*.h5").count("present") == 2
-    assert (snapshot(folder), snapshot(tmp_path / "store")) == (sources, stored)
-
-    for path in folder.glob("*.h5"):  # rotated away
-        path.unlink()
-    assert store.import_(series(folder, KERAS, [3]), metrics=metrics).count("new") == 1
-    assert seen(store, "run") == [(1, 1, 0.9), (2, 2, 0.5), (3, 3, 0.7)]
-    assert len(store.runs()) == 1
-
-
-def test_a_series_from_zero_keeps_its_numbering_without_its_first_file(store, tmp_path):
-    folder = series(tmp_path / "run", "epoch{}.npz", [0, 1])
-    store.import_(folder)
-    assert store.import_(folder / "epoch1.npz").count("new") == 0
-    store.import_(write(folder / "epoch2.npz", 2))
-    assert store.import_(folder).count("new") == 0
-    assert seen(store, "run") == [(1, 0, None), (2, 1, None), (3, 2, None)]
-
-
-def test_metrics_that_arrive_later_reach_their_checkpoints(store, tmp_path):
-    folder = series(tmp_path / "run", KERAS, [1, 2, 3])
-    store.import_(folder)
-    store.import_(folder, metrics=log(tmp_path / "log.csv", LOSSES[:1]))
-    assert seen(store, "run") == [(1, 1, 0.9), (2, 2, None), (3, 3, None)]
-    store.import_(folder / KERAS.format(2), metrics=log(tmp_path / "log.csv", LOSSES))
-    assert seen(store, "run") == [(1, 1, 0.9), (2, 2, 0.5), (3, 3, None)]
-
-
-def test_another_training_in_a_folder_of_the_same_name_is_another_run(store, tmp_path):
-    first = series(tmp_path / "a" / "run", KERAS, [1, 2])
-    store.import_(first)
-    store.import_(write(tmp_path / "b" / "run" / KERAS.format(1), 7))
-    store.import_(series(tmp_path / "c" / "run", KERAS, [8]))
-    assert store.import_(first).count("new") == 0
-    assert [len(run.history) for run in store.runs()] == [2, 1, 1]
 
 
 def test_files_without_numbers(store, tmp_path, capsys):
