@@ -66,6 +66,8 @@ def _read_through(adapter: Any, steps: int | None) -> str | None:
     """Only TensorFlow sees the batches of a `tf.data.Dataset`, so it takes a pass of its own."""
     identity = Identity()
     with suppress(Exception), keeping_random_state():  # Keras will report what the data set raises
+        if _is_split_after_shuffling(_dataset(adapter)):
+            return None
         for batch in _source(adapter, steps):
             identity.add(batch)
             if identity.failed:
@@ -80,9 +82,9 @@ def _source(adapter: Any, steps: int | None) -> Any:
         return adapter._inputs if isinstance(adapter._inputs, tuple) else (adapter._inputs,)
     if hasattr(adapter, "py_dataset"):
         return map(adapter.py_dataset.__getitem__, range(_count(adapter, steps)))
-    for name in ("_dataset", "_dataloader"):
-        if hasattr(adapter, name):  # it may repeat for ever
-            return islice(getattr(adapter, name), steps) if steps else getattr(adapter, name)
+    batches = getattr(adapter, "_dataloader", _dataset(adapter))
+    if batches is not None:  # they may repeat for ever
+        return islice(batches, steps) if steps else batches
     raise CkptError("a generator can be read only once.")
 
 
@@ -90,6 +92,21 @@ def _count(adapter: Any, steps: int | None) -> int:
     return min(filter(None, (steps, adapter.num_batches)), default=0)
 
 
+def _dataset(adapter: Any) -> Any:
+    """The `tf.data.Dataset`, if any. A pass over a distributed one would wait for other workers."""
+    dataset = getattr(adapter, "_dataset", None)
+    return getattr(dataset, "_original_dataset", dataset)
+
+
 def _cardinality(adapter: Any) -> int | None:
-    dataset: Any = getattr(adapter, "_dataset", None)
-    return int(dataset.cardinality()) if hasattr(dataset, "cardinality") else None
+    cardinality = getattr(_dataset(adapter), "cardinality", None)
+    return int(cardinality()) if callable(cardinality) else None
+
+
+def _is_split_after_shuffling(dataset: Any, split: bool = False) -> bool:
+    """Its samples then differ in every pass, and a pass changes those of the training half too."""
+    if split and getattr(dataset, "_reshuffle_each_iteration", False):
+        return True
+    kind = type(dataset).__name__
+    split = kind != "CacheDataset" and (split or kind in ("_TakeDataset", "_SkipDataset"))
+    return any(_is_split_after_shuffling(source, split) for source in dataset._inputs())

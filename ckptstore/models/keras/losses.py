@@ -18,7 +18,7 @@ def loss_facts(
     if compiled is None:
         weights = getattr(built, "_user_loss_weights", None)
         compiled = {"loss": getattr(built, "_user_loss", None), "loss_weights": weights}
-    symbolic = getattr(model, "outputs", None)
+    symbolic = symbolic_outputs(model)
     if isinstance(model, keras.Sequential) and symbolic:
         structure = model._functional.output
     elif isinstance(model, keras.Function):
@@ -49,6 +49,12 @@ def loss_facts(
         if options.get("ignore_class") is not None:
             outputs[-1]["ignore_class"] = options["ignore_class"]
     return {"outputs": outputs, "penalised": penalised}
+
+
+def symbolic_outputs(model: keras.Layer) -> Sequence[Any] | None:
+    """A subclass has none, though it may call a layer `outputs`."""
+    is_graph = isinstance(model, keras.Sequential | keras.Function)
+    return getattr(model, "outputs", None) if is_graph else None
 
 
 def output_names(model: keras.Layer, outputs: Any) -> list[str]:
