@@ -39,13 +39,20 @@ class Data:
         return sum(batch.size for batch in self._batches)
 
     def inputs(self, batch_size: int | None = None) -> Iterator[Inputs]:
-        """The inputs by batch. Without a size, a data set keeps its own batches."""
+        return (batch.x for batch in self.batches(batch_size))
+
+    def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
+        """Without a size, a data set keeps its own."""
         if batch_size is not None and batch_size < 1:
             raise CkptError(f"the batch size must be 1 or more, not {batch_size}.")
         for batch in self._batches:
             size = batch_size or (batch.size if self._streamed else _natural_size(batch))
             for start in range(0, batch.size, size):
-                yield Batch(batch.x).rows(slice(start, start + size)).x
+                yield batch.rows(slice(start, start + size))
+
+    @property
+    def has_labels(self) -> bool:
+        return self._batches[0].y is not None
 
     def targets(self) -> Batch:
         """Every label and sample weight, without the inputs."""

@@ -132,7 +132,8 @@ class _Contest:
         entries = [entry for entry in self.entries if entry.terms]
         by_data = list(zip(*(entry.terms for entry in entries), strict=True))
         errors = [[self.scorer.errors(terms) for terms in column] for column in by_data]
-        gained = list(zip(*map(gains, errors), strict=True))
+        are_rates = self.scorer.criterion(by_data[0][0]) == "accuracy"
+        gained = list(zip(*(gains(column, are_rates) for column in errors), strict=True))
         rows = [self._row(*pair) for pair in zip(entries, gained, strict=True)]
         # Of equal scores the cheaper comes first, and rounding noise is no gain.
         ranked = sorted(rows, key=lambda r: (-round(r.gain.value, 6), r.cost, r.checkpoints))

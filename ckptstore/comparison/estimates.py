@@ -31,7 +31,7 @@ def cross_fitted(fit: Callable[[Holdout], Recipe], holdout: Holdout) -> Terms:
     return sample_terms(holdout.scorer.targets, tuple(whole))
 
 
-def gains(errors: Sequence[np.ndarray]) -> list[Gain]:
+def gains(errors: Sequence[np.ndarray], are_rates: bool = False) -> list[Gain]:
     """How much lower each mean error is than the first, with a 95% paired bootstrap interval.
 
     Paired: each resample of the samples scores every row, so what is hard for all cancels out.
@@ -47,6 +47,8 @@ def gains(errors: Sequence[np.ndarray]) -> list[Gain]:
         row[:] = np.bincount(random.integers(0, size, size), minlength=size)
     totals = counts @ table
     # Shares of the baseline's error on all the data, since a resample may hold none of it.
-    shares = (totals[:, :1] - totals) / (totals[0, 0] or size)
+    # With weights, the samples' parts of an error rate of 0 cancel only to within rounding.
+    is_perfect = abs(totals[0, 0]) <= (1e-12 * len(errors[0]) if are_rates else 0)
+    shares = (totals[:, :1] - totals) / (size if is_perfect else totals[0, 0])
     low, high = np.quantile(shares[1:], [0.025, 0.975], axis=0)
     return [Gain(*map(float, row)) for row in zip(shares[0], low, high, strict=True)]

@@ -50,6 +50,8 @@ class Reproduction(NamedTuple):
 def reproduction(checkpoint: Checkpoint, scorer: Scorer) -> Reproduction | None:
     """The recorded validation metric beside the one found now, if the two can be compared."""
     arrays, data = scorer.predicted(checkpoint).arrays, scorer.open()
+    if data.masked:  # Keras takes a mean of batches' means, which is not the mean over tokens
+        return None
     targets = [(target, arrays[i]) for i, target in scorer.targets.items()]
     metric = next((name for name in DEFAULT_METRICS if name in checkpoint.metrics), "")
     losses = [target.head.loss for target, _ in targets]

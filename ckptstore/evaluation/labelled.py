@@ -1,5 +1,6 @@
 """Data with labels, which are checked against the first outputs that they meet."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from ckptstore.evaluation.predict import Outputs
 from ckptstore.evaluation.scores import Target, Targets, by_output
 from ckptstore.evaluation.tasks import Head, Predicted, find_heads
 from ckptstore.runtime import Runtime
+from ckptstore.tensors import Arrays
 
 
 class Labelled:
     """Validation or test data. Labels and predictions alike are in `data.order`."""
 
     targets: Targets
-    """Set, like the next two, by the first `interpret`."""
+    """Set, like the next three, by the first `interpret`."""
     first: Predicted | None = None
-    penalised = False
+    penalised = masked = False
 
     def __init__(self, source: Any) -> None:
         self.data = open_data(source)
@@ -30,6 +32,10 @@ class Labelled:
             )
         self.truth = truth.rows(self.data.order)
         self._known: dict[str, tuple[Head, ...]] = {}
+
+    @cached_property
+    def label_digest(self) -> str:
+        return Arrays(self.truth._replace(sample_weight=None).flat(), {}).fingerprint()
 
     def interpret(self, outputs: Outputs, runtime: Runtime, architecture: str) -> Predicted:
         """A model's own outputs as probabilities or values, refused if the labels do not fit."""
@@ -48,10 +54,13 @@ class Labelled:
         if self.first is None:
             weights = by_output("sample weights", self.truth.sample_weight, names, shared=True)
             self.targets = {
-                i: Target.checked(heads[i], predicted.arrays[i].shape, np.asarray(y), weights[i])
+                i: Target.checked(
+                    heads[i], predicted.arrays[i].shape, np.asarray(y), weights[i]
+                ).without_padding(outputs.masks.get(str(i)))
                 for i, y in enumerate(labels)
                 if y is not None
             }
             self.first, self.penalised = predicted, bool(outputs.blueprint.facts.get("penalised"))
+            self.masked = bool(outputs.masks)
         predicted.check_like(self.first)
         return predicted

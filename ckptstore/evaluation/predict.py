@@ -5,15 +5,16 @@ import math
 import pickle
 import re
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ckptstore import models
-from ckptstore.batches import concatenate
+from ckptstore.batches import Batch, concatenate
 from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.data import Data, open_data
@@ -55,6 +56,8 @@ class Outputs(NamedTuple):
 
     arrays: dict[str, np.ndarray]
     blueprint: Blueprint
+    masks: dict[str, np.ndarray]
+    """For labelled data, by the position of each output that has padding: what is not padding."""
 
 
 class Predictor:
@@ -63,6 +66,7 @@ class Predictor:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._built: tuple[str, models.Runner] | None = None
+        self._masks: WeakKeyDictionary[Data, dict[str, np.ndarray]] = WeakKeyDictionary()
         self._mean = RunningMean()
 
     def each(self, jobs: Sequence[Job], datasets: Sequence[Data]) -> Iterator[list[Outputs]]:
@@ -111,12 +115,15 @@ class Predictor:
         key = architecture_key(blueprint)
         if self._built is None or self._built[0] != key:
             self._built = None  # let go of one model before building the next
+            self._masks.clear()
             factory = None if self.runtime.model is None else load_function(self.runtime.model)
             self._built = key, models.runner(blueprint, factory)
         return self._built[1]
 
     def _outputs(self, runner: models.Runner, data: Data) -> Outputs:
-        batches = [runner.predict(x) for x in data.inputs(self.runtime.batch_size)]
+        given = data.batches(self.runtime.batch_size)
+        prompted = reads_labels(runner.blueprint)
+        batches = [runner.predict(_prompted(batch) if prompted else batch.x) for batch in given]
         arrays = {}
         for name in list(batches[0]):
             array = concatenate(f"output {name!r}", [np.atleast_1d(b.pop(name)) for b in batches])
@@ -128,7 +135,39 @@ class Predictor:
             narrow = array.dtype.kind not in "biu" and array.itemsize < 4
             arrays[name] = array.astype(np.float32) if narrow else array
         kept = {k: v for k, v in runner.blueprint.facts.items() if k in _SCORING_FACTS}
-        return Outputs(arrays, Blueprint(runner.blueprint.framework, facts=kept))
+        shapes = [array.shape for array in arrays.values()]
+        masks = self._masks_of(runner, data) if data.has_labels else {}
+        masks = {
+            at: mask for at, mask in masks.items() if mask.shape == shapes[int(at)][: mask.ndim]
+        }
+        return Outputs(arrays, Blueprint(runner.blueprint.framework, facts=kept), masks)
+
+    def _masks_of(self, runner: models.Runner, data: Data) -> dict[str, np.ndarray]:
+        """They depend on the inputs alone, so one set of weights finds them for all."""
+        if data not in self._masks:
+            each = list(runner.masks(data.inputs(self.runtime.batch_size)))
+            self._masks[data] = {
+                at: concatenate("the mask", [masks[at] for masks in each])
+                for at in (each[0] if each else ())
+            }
+        return self._masks[data]
+
+
+def reads_labels(blueprint: Blueprint) -> bool:
+    """Whether it is an encoder-decoder of transformers, which is shown each label's forerunners."""
+    config = blueprint.files.get("config.json") if blueprint.framework == "transformers" else None
+    return bool(config and json.loads(config).get("is_encoder_decoder"))
+
+
+def _prompted(batch: Batch) -> models.Inputs:
+    x = {"input_ids": batch.x} if isinstance(batch.x, np.ndarray) else batch.x
+    are_tokens = (
+        isinstance(batch.y, np.ndarray) and batch.y.ndim == 2 and batch.y.dtype.kind in "iu"
+    )
+    if are_tokens and isinstance(x, Mapping) and "decoder_input_ids" not in x:
+        return {**x, "labels": batch.y.astype(np.int64)}
+    inputs: models.Inputs = batch.x
+    return inputs
 
 
 def predict_weights(weights: Tensors, blueprint: Blueprint, x: Any, runtime: Runtime) -> Any:

@@ -44,6 +44,9 @@ class Target:
     def loss_name(self) -> str:
         return "mse" if self.head.task == "regression" else "log_loss"
 
+    def without_padding(self, mask: np.ndarray | None) -> "Target":
+        return self if mask is None else replace(self, weights=_weights(self.weights, mask))
+
     def take(self, rows: np.ndarray | slice) -> "Target":
         return replace(self, y=self.y[rows], weights=self.weights[rows])
 

@@ -40,6 +40,9 @@ class Runner(Protocol):
     def predict(self, x: Inputs) -> dict[str, np.ndarray]:
         """Each output by name, in the model's order. Inputs that do not fit are a `CkptError`."""
 
+    def masks(self, batches: Iterable[Inputs]) -> Iterable[dict[str, np.ndarray]]:
+        """For each batch, by an output's position, what is not padding. Nothing if none is."""
+
     def recalibrate(self, batches: Iterable[Inputs]) -> dict[str, np.ndarray]:
         """Exact BatchNorm statistics for the loaded weights, by tensor name."""
 

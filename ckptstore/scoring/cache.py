@@ -10,14 +10,14 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.evaluation.factory_key import function_key
 from ckptstore.evaluation.labelled import Labelled
-from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key
+from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key, reads_labels
 from ckptstore.evaluation.tasks import Predicted
 from ckptstore.recipes.vote import Model, job_for
 from ckptstore.runtime import Runtime
 from ckptstore.tensors import Arrays, Tensors, hash_text
 
 _MEMORY_BYTES = 1 << 30
-_ABOUT = "about"
+_ABOUT, _MASK = "about", "mask-"
 
 
 class PredictionCache:
@@ -26,6 +26,7 @@ class PredictionCache:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._predictor = runtime, Predictor(runtime)
         self._architectures: dict[Checkpoint, str] = {}
+        self._reading_labels: set[str] = set()
         self._memory: dict[tuple[str, Labelled], Predicted] = {}
         self._penalties: dict[str, float] = {}
 
@@ -46,8 +47,8 @@ class PredictionCache:
             jobs = [job_for(model, self._runtime) for model in wanted]
             results = self._predictor.each(jobs, [labelled.data for labelled in lacking])
             for model, result in zip(wanted, results, strict=True):
-                for data, (arrays, blueprint) in zip(lacking, result, strict=True):
-                    outputs = Outputs({n: a[data.data.order] for n, a in arrays.items()}, blueprint)
+                for data, found in zip(lacking, result, strict=True):
+                    outputs = _in_order(found, data.data.order)
                     _host(model).contents.cache(self._entry(model, data), _packed(outputs))
                     self._remember(model, data, outputs)
 
@@ -72,11 +73,14 @@ class PredictionCache:
     def _architecture(self, model: Model) -> str:
         host = _host(model)
         if host not in self._architectures:
-            self._architectures[host] = architecture_key(host.blueprint)
+            self._architectures[host] = key = architecture_key(blueprint := host.blueprint)
+            if reads_labels(blueprint):
+                self._reading_labels.add(key)
         return self._architectures[host]
 
     def _entry(self, model: Model, data: Labelled) -> str:
-        return hash_text("outputs", self.key(model), self._factory, data.data.digest)
+        labels = data.label_digest if self._architecture(model) in self._reading_labels else None
+        return hash_text("outputs", self.key(model), self._factory, data.data.digest, labels)
 
     def _recall(self, model: Model, data: Labelled) -> bool:
         if (self.key(model), data) in self._memory:
@@ -102,14 +106,21 @@ def _host(model: Model) -> Checkpoint:
     return model if isinstance(model, Checkpoint) else model.latest
 
 
+def _in_order(outputs: Outputs, order: np.ndarray | slice) -> Outputs:
+    arrays = {name: array[order] for name, array in outputs.arrays.items()}
+    return Outputs(arrays, outputs.blueprint, {at: m[order] for at, m in outputs.masks.items()})
+
+
 def _packed(outputs: Outputs) -> Tensors:
-    arrays, blueprint = outputs
+    arrays, blueprint, masks = outputs
     about = {"names": list(arrays), "framework": blueprint.framework, "facts": blueprint.facts}
     numbered = {str(index): array for index, array in enumerate(arrays.values())}
+    numbered |= {_MASK + at: mask for at, mask in masks.items()}
     return Arrays(numbered | {_ABOUT: np.frombuffer(json.dumps(about).encode(), np.uint8)}, {})
 
 
 def _unpacked(stored: Tensors) -> Outputs:
     about = json.loads(stored[_ABOUT].tobytes())
     arrays = {name: stored[str(index)] for index, name in enumerate(about.pop("names"))}
-    return Outputs(arrays, Blueprint(**about))
+    masks = {name.removeprefix(_MASK): stored[name] for name in stored if name.startswith(_MASK)}
+    return Outputs(arrays, Blueprint(**about), masks)

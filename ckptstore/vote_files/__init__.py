@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptstore import formats
-from ckptstore.errors import NotApplicableError
+from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.notices import notice
 from ckptstore.vote_files import folder as vote_folder
 from ckptstore.vote_files.keras import Panel, as_one_model
@@ -34,6 +34,11 @@ def write(path: Path, panel: Panel, recipe: Mapping[str, Any]) -> Path:
         else:
             return formats.write(path, replace(saved, recipe=recipe))
     folder = path.with_name(path.name[: -len(ending)] or "vote")
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / vote_folder.RECIPE).exists():
+        raise CkptError(
+            f"this vote would be the folder {str(folder)!r}, since {why}, and that holds something "
+            "else. Choose another name."
+        )
     vote_folder.write(folder, panel, recipe, None if ending == ".keras" else ending)
     notice(
         f"this vote is the folder {folder}, not {path}: {why}. "

@@ -6,14 +6,17 @@ The members stand side by side, and the layers after them do what `Tally.combine
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptstore import models
 from ckptstore.blocks import Block, Slice, split
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import NotApplicableError
+from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.evaluation.predict import Source
 from ckptstore.evaluation.rules import Tally
 from ckptstore.evaluation.scores import EPSILON
@@ -65,6 +68,9 @@ def _member(model: Source, number: int, panel: Panel) -> _Member:
     if not keras_3 or "config.json" not in blueprint.files:
         raise NotApplicableError("the run has no Keras architecture")
 
+    if not (blueprint.facts.get("outputs") or panel.heads or panel.runtime.task):
+        blueprint = replace(blueprint, facts=_loss_facts(blueprint.files["config.json"]))
+
     def alone(part: Config) -> Config:
         if "shared_object_id" in part:  # members must not share their layers with each other
             part["shared_object_id"] = part["shared_object_id"] * len(panel.models) + number
@@ -81,8 +87,19 @@ def _member(model: Source, number: int, panel: Panel) -> _Member:
     return _Member(config, heads, {"": model.weights}, assets)
 
 
-def _joined(tally: Tally, models: Iterator[_Member]) -> _Member:
-    members = [next(models) if inner is None else _joined(inner, models) for inner in tally.nested]
+@lru_cache(maxsize=8)
+def _loss_facts(config: bytes) -> Mapping[str, Any]:
+    """An imported file names its losses in its config, and only Keras can read those."""
+    with suppress(CkptError):
+        if json.loads(config).get("compile_config"):
+            return models.runner(Blueprint("keras", {"config.json": config})).blueprint.facts
+    return {}
+
+
+def _joined(tally: Tally, each_model: Iterator[_Member]) -> _Member:
+    members = [
+        next(each_model) if inner is None else _joined(inner, each_model) for inner in tally.nested
+    ]
     first, heads = members[0], members[0].heads
     if len({_signature(member) for member in members}) > 1:
         raise NotApplicableError("its members take different inputs or give different outputs")

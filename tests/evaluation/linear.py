@@ -34,6 +34,9 @@ class _Runner:
         self.meter.batches.append(len(x))
         return {"y": x @ self.w}
 
+    def masks(self, batches):
+        return ()
+
 
 def labelled(count, seed):
     random = np.random.default_rng(seed)

@@ -185,3 +185,16 @@ def test_an_ignored_class_is_not_scored(store):
     [p] = record(store, "m", model, X, epochs=1)
     holdout = Holdout(store.history(), (X, np.r_[[255] * 10, Y[10:]]))
     assert holdout.loss(store.history()[0]) == pytest.approx(log_loss(Y[10:], p[10:]), 1e-5)
+
+
+def test_a_vote_of_imported_files_is_one_file_too(store, tmp_path):
+    (tmp_path / "cnn").mkdir()
+    x, each = np.random.default_rng(0).normal(size=(5, 4)), []
+    for epoch in (1, 2):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model.save(tmp_path / "cnn" / f"epoch{epoch}-val_loss0.{epoch}0.keras")
+        each.append(keras.ops.softmax(model(x)))
+    store.import_(tmp_path / "cnn")
+    vote = keras.saving.load_model(store.ensemble("ce", k=2).save(tmp_path / "vote.keras"))
+    np.testing.assert_allclose(vote(x), np.mean(each, 0), rtol=1e-5)

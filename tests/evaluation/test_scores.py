@@ -27,7 +27,7 @@ def scored(outputs, y, /, weights=None, facts=None, framework="keras", **runtime
     outputs = outputs if isinstance(outputs, dict) else {"out": outputs}
     data = Labelled((next(iter(outputs.values())), y, weights))
     blueprint = Blueprint(framework, facts={"outputs": facts})
-    predicted = data.interpret(Outputs(outputs, blueprint), Runtime(**runtime), "identity")
+    predicted = data.interpret(Outputs(outputs, blueprint, {}), Runtime(**runtime), "identity")
     terms = sample_terms(data.targets, predicted.arrays)
     scores = {name: values.mean() for name, values in terms.items()}
     return SimpleNamespace(scores=scores, targets=data.targets)

@@ -58,3 +58,18 @@ def test_dask_workers_read_the_store_and_give_the_local_scores(store, val, model
     for name, combine in {"cs": np.mean, "median": np.median}.items():
         expected = loss(probabilities(combine(weights, 0), val[0]), val[1])
         assert scores[name] == pytest.approx(expected, 1e-5)
+
+
+def test_nothing_beats_a_perfect_baseline_whatever_the_sample_weights(store):
+    def build():
+        return torch.nn.Linear(2, 2, bias=False)
+
+    y = np.arange(60) % 2
+    with store.record() as run:
+        for scale, accuracy in ((2, 1), (-6, 0)):
+            (model := build()).weight.data = scale * torch.eye(2)
+            run.add(model, metrics={"val_accuracy": accuracy})
+    for seed in range(12):
+        data = (np.eye(2, dtype="f4")[y], y, np.random.default_rng(seed).uniform(0.5, 2, 60))
+        found = store.compare(data=data, model=build, metric="val_accuracy", strategies="cs", k=2)
+        assert found.winner.validation["accuracy"] == pytest.approx(1)

@@ -21,6 +21,7 @@ from ckptstore.models.keras.capturing import view
 from ckptstore.models.keras.layout import Layout
 from ckptstore.models.keras.loading import MisfitError, load_into
 from ckptstore.models.keras.losses import loss_facts, output_names
+from ckptstore.models.keras.masks import Masks, may_mask
 from ckptstore.models.keras_files import uncompiled
 from ckptstore.tensors import Tensors
 
@@ -67,6 +68,16 @@ class KerasRunner:
         if len(names) != len(arrays):
             names = output_names(self.model, outputs)
         return {name: _widened(array) for name, array in zip(names, arrays, strict=True)}
+
+    def masks(self, batches: Iterable[Inputs]) -> Iterator[dict[str, np.ndarray]]:
+        if may_mask(self.model):
+            masks = Masks(self.model)
+            for x in batches:
+                with self._explained(x):
+                    found = masks.predict_on_batch(_nested(x))
+                if not found:
+                    return
+                yield found
 
     def recalibrate(self, batches: Iterable[Inputs]) -> dict[str, np.ndarray]:
         batches = iter(batches)

@@ -50,6 +50,9 @@ class TorchRunner:
             for name, value in _outputs(result).items()
         }
 
+    def masks(self, batches: Iterable[Inputs]) -> Iterable[dict[str, np.ndarray]]:
+        return ()  # torch marks padding in the labels
+
     def recalibrate(self, batches: Iterable[Inputs]) -> dict[str, np.ndarray]:
         """One pass with dropout off, pooling what each layer that learns its statistics sees."""
         pools = {layer: _Pool() for layer in _learning_norms(self.model)}
