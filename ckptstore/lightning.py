@@ -46,16 +46,19 @@ class Recorder(TorchRecorder, Callback):  # type: ignore[valid-type, misc]
         self._require_whole(trainer.strategy.model)
         if not trainer.is_global_zero or trainer.fast_dev_run:
             return
-        self._fit = Fit(
-            self.session,
-            module,
-            resuming=trainer.ckpt_path is not None,
-            epochs_done=trainer.current_epoch,
-            steps_done=trainer.global_step,
-        )
-        self._fit.recording.directions.update(_directions(trainer, module))
+        epochs, steps = trainer.current_epoch, trainer.global_step
+        resuming = trainer.ckpt_path is not None
+
+        def open_fit() -> Fit:
+            fit = Fit(self.session, module, resuming=resuming, epochs_done=epochs, steps_done=steps)
+            fit.recording.directions.update(_directions(trainer, module))
+            return fit
+
+        self._training = (module, open_fit)
+        self._batches, self._counts_batches = 0, False
         self._taken, self._validated = dict(_logged(trainer)), False
         self._identity: Identity | None = Identity()
+        self._opened(steps)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._commit(trainer)
@@ -66,18 +69,20 @@ class Recorder(TorchRecorder, Callback):  # type: ignore[valid-type, misc]
             self._fit.begin_step(next(iter(trainer.optimizers), None))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._fit and self._fit.is_due(trainer.global_step):
+        if self._training:
+            self._batches += 1
+        if self._fit and self._fit.is_due(self._step(trainer)):
             self._stage(trainer)
 
     def on_validation_batch_start(
         self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
         # By now a moving average has been swapped in, wherever its callback stands.
-        if self._fit and not trainer.sanity_checking:
-            self._fit.describe_validation(trainer.val_dataloaders)
+        if not trainer.sanity_checking and (fit := self._opened(trainer.global_step)):
+            fit.describe_validation(trainer.val_dataloaders)
             self._stage(trainer, validated=True)
             self._validated = True
-            if self._identity and self._fit.recording.validated_on is None:
+            if self._identity and fit.recording.validated_on is None:
                 self._identity.add(batch)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
@@ -106,8 +111,14 @@ class Recorder(TorchRecorder, Callback):  # type: ignore[valid-type, misc]
         self.leave(failing=True)
 
     def _stage(self, trainer: Any, validated: bool = False) -> None:
-        if self._fit:
-            self._fit.stage(trainer.current_epoch + 1, trainer.global_step, validated=validated)
+        if fit := self._opened(trainer.global_step):
+            # Lightning counts no step of an optimizer that a module calls without its wrapper.
+            if not (trainer.global_step or trainer.lightning_module.automatic_optimization):
+                self._counts_batches |= self._batches > 0
+            fit.stage(trainer.current_epoch + 1, self._step(trainer), validated=validated)
+
+    def _step(self, trainer: Any) -> int:
+        return int(self._batches if self._counts_batches else trainer.global_step)
 
     def _commit(self, trainer: Any) -> None:
         """Called as the next thing starts, since a module logs after the callbacks have run."""

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 _HIDDEN = "***"
 _SECRET_NAME = re.compile(
@@ -11,6 +12,8 @@ _SECRET_NAME = re.compile(
     r"|(?:^|[-_.])(?:key|pass|pwd|credentials?|auth|sas))$",
     re.IGNORECASE,
 )
+_SURELY_SECRET = re.compile(r"(?:api[-_]?key|secret|passw(?:or)?d|passphrase)$", re.IGNORECASE)
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w+/=.-]{20,}")
 _ASSIGNMENT = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*|\s+)(?=("[^"]*"|'[^']*'|[^\s,]+))""")
 _PATTERNS = [
     (re.compile(r"(?<=://)[^\s/@?:]*:(?!\d+/)[^\s?]*@|(?<=://)[^\s/@?]{20,}@"), f"{_HIDDEN}@"),
@@ -44,7 +47,19 @@ def redact_command(command: Iterable[str]) -> list[str]:
     return words
 
 
+@lru_cache(maxsize=4096)
+def is_secret(name: str, value: str) -> bool:
+    """For a setting that is lost if it is hidden. A `pad_token` or a `sort_key` is no secret."""
+    if value and _SURELY_SECRET.search(name):
+        return True
+    return bool(_SECRET_NAME.search(name) and _RANDOM_LOOKING.fullmatch(value)) or (
+        redact(value) != value
+    )
+
+
 def _redact_assignments(word: str) -> str:
+    if (whole := re.match(r"([\w.-]+)=.", word)) and _SECRET_NAME.search(whole[1]):
+        return f"{whole[1]}={_HIDDEN}"  # commas and spaces may be part of it
     # One word may be a whole shell command or a piece of JSON.
     for match in reversed(list(_ASSIGNMENT.finditer(word))):
         name, joiner = match[1], match[2]

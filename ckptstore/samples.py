@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from ckptstore.batches import Batch, as_batch, in_memory, streamed_batch
+from ckptstore.errors import CkptError
 from ckptstore.tensors import hash_text
 
 _MOST_ROWS_READ = 5000
@@ -90,10 +92,17 @@ def identify_rows(dataset: Any) -> str | None:
 
 
 def sampled_rows(loader: Any) -> list[int] | None:
-    """The rows to which a `SubsetRandomSampler` limits a torch `DataLoader`."""
-    sampler: Any = getattr(loader, "sampler", None)
+    """The rows to which its sampler limits a torch `DataLoader`, or None if it takes them all."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler: Any = getattr(batches, "sampler", getattr(loader, "sampler", None))
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # DDP wraps it
+    if isinstance(batches, list):
+        sampler = list(chain.from_iterable(batches))
+    listed = sampler if hasattr(sampler, "__getitem__") else getattr(sampler, "indices", None)
     with suppress(AttributeError, TypeError, ValueError):  # any other kind of sampler
-        rows = sorted(map(int, sampler.indices))
-        return rows if len(rows) < len(loader.dataset) else None
+        if listed is not None:
+            rows = sorted(map(int, listed))
+            return rows if len(rows) < len(loader.dataset) else None
+        if len(sampler) < len(loader.dataset) and not hasattr(sampler, "num_replicas"):
+            raise CkptError("its sampler takes only some rows, and does not list them.")
     return None

@@ -34,17 +34,24 @@ class Recorder(TorchRecorder, TrainerCallback):
         if not state.is_world_process_zero:
             return
         processor = given.get("processing_class") or _collators_tokenizer(given)
-        self._fit = Fit(
-            self.session,
-            model,
-            resuming=state.global_step > 0,
-            epochs_done=int(state.epoch or 0),
-            steps_done=state.global_step,
-            files=processor_files(processor) if hasattr(processor, "save_pretrained") else None,
-        )
-        if (name := args.metric_for_best_model) and args.greater_is_better is not None:
-            metric = f"eval_{name.removeprefix('eval_')}"
-            self._fit.recording.directions[metric] = "max" if args.greater_is_better else "min"
+        epochs, steps = int(state.epoch or 0), state.global_step
+
+        def open_fit() -> Fit:
+            fit = Fit(
+                self.session,
+                model,
+                resuming=steps > 0,
+                epochs_done=epochs,
+                steps_done=steps,
+                files=processor_files(processor) if hasattr(processor, "save_pretrained") else None,
+            )
+            if (name := args.metric_for_best_model) and args.greater_is_better is not None:
+                metric = f"eval_{name.removeprefix('eval_')}"
+                fit.recording.directions[metric] = "max" if args.greater_is_better else "min"
+            return fit
+
+        self._training = (model, open_fit)
+        self._opened(steps)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._fit:
@@ -64,18 +71,18 @@ class Recorder(TorchRecorder, TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **given: Any) -> None:
         """With several evaluation sets, this is called once for each."""
-        if not self._fit:
-            return
         self._stage(state, validated=True)
-        if self._fit.is_staged:  # not for eval_on_start, whose weights are yet to be trained
+        # Not for eval_on_start, whose weights are yet to be trained.
+        if self._fit and self._fit.is_staged:
             self._fit.metrics |= logged_metrics(metrics)
-            self._fit.describe_validation(given.get("eval_dataloader"), read_rows=True)
+            if any(name.startswith(("eval", "val")) for name in metrics):  # not train_ or test_
+                self._fit.describe_validation(given.get("eval_dataloader"), read_rows=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A resume from that folder continues the run only if the run has these weights."""
+        self._stage(state)
         if not self._fit:
             return
-        self._stage(state)
         ending = float(state.epoch).is_integer() or control.should_training_stop
         if self._fit.is_validated or not (ending and args.eval_strategy == "epoch"):
             self._fit.commit()
@@ -84,10 +91,8 @@ class Recorder(TorchRecorder, TrainerCallback):
         self.leave()
 
     def _stage(self, state: Any, validated: bool = False) -> None:
-        if self._fit:
-            self._fit.stage(
-                epoch_under_way(state.epoch or 0), state.global_step, validated=validated
-            )
+        if fit := self._opened(state.global_step):
+            fit.stage(epoch_under_way(state.epoch or 0), state.global_step, validated=validated)
 
 
 def install(session: Session) -> Undo:

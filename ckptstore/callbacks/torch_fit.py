@@ -1,6 +1,7 @@
 """One call of Lightning's or Hugging Face's trainer, as both of their callbacks record it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from ckptstore.callbacks.holder import SessionHolder
 from ckptstore.callbacks.rates import Rates
 from ckptstore.callbacks.validation import keeping_random_state, save_validation
-from ckptstore.errors import CkptError
+from ckptstore.errors import CkptError, StorageError
 from ckptstore.launch.session import Session
 from ckptstore.models.torch.capturing import capture, refuse_sharding, whole_module
+from ckptstore.notices import notice
 from ckptstore.samples import identify, identify_rows, sampled_rows
 
 
@@ -18,6 +20,9 @@ class TorchRecorder(SessionHolder):
     """Holds the `Fit` under way, on the process that records."""
 
     _fit: "Fit | None" = None
+    _training: "tuple[Any, Callable[[], Fit]] | None" = None
+    """The model, and what opens its run."""
+    _failed_step: int | None = None
 
     def __getstate__(self) -> tuple[str, str | None, dict[str, Any]]:
         """A trainer that spawns its workers pickles its callbacks."""
@@ -31,10 +36,22 @@ class TorchRecorder(SessionHolder):
 
     def leave(self, *, failing: bool = False) -> None:
         """Write what is left."""
-        fit, self._fit = self._fit, None
+        fit, training = self._fit, self._training
+        self._fit = self._training = self._failed_step = None
         if fit:
             fit.commit()
-            self._finish(fit.model, failing=failing)
+        if training:
+            self._finish(training[0], failing=failing)
+
+    def _opened(self, step: int) -> "Fit | None":
+        """If the store fails as training starts, each checkpoint tries it again."""
+        if self._training and not self._fit and step != self._failed_step:
+            try:
+                self._fit = self._training[1]()
+            except (StorageError, OSError) as error:
+                self._failed_step = step
+                self.session.lose(f"step {step}", error)
+        return self._fit
 
     def _require_whole(self, model: Any, *, fsdp: bool = False) -> None:
         """Every process refuses a sharded model, so that none is left waiting for the others."""
@@ -68,7 +85,8 @@ class Fit:
     ) -> None:
         """A model that cannot be recorded is refused here, before any time is spent on it."""
         self.model, self._session, self._files = model, session, files
-        capture(model)
+        if not any(map(torch.nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+            capture(model)
         self.recording = run = session.recording_for(model, resuming=resuming)
         self.metrics: dict[str, Any] = {}
         """Those of the next checkpoint."""
@@ -177,4 +195,14 @@ def _as_one_batch(loader: Any) -> Any:
             "only one DataLoader, over a data set that can be indexed, can be read twice."
         )
     batch = loader.collate_fn([dataset[row] for row in sampled_rows(loader) or range(len(dataset))])
-    return tuple(batch) if isinstance(batch, list) else batch
+    if not isinstance(batch, list | tuple):
+        return batch
+    if len(batch) == 3 and _labels_samples(batch[2]):
+        notice("the third item of each validation sample was not saved: it is no sample weight.")
+        return tuple(batch[:2])
+    return tuple(batch)
+
+
+def _labels_samples(item: Any) -> bool:
+    """Whether this is a row number, a group or a file name for each sample."""
+    return not isinstance(item, torch.Tensor) or (item.ndim == 1 and not item.is_floating_point())

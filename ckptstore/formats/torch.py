@@ -26,6 +26,7 @@ from ckptstore.models.torch_state import (
     tagged,
     take_apart,
     unpack,
+    without_secrets,
 )
 from ckptstore.models.torch_wrappers import bare_name, without_wrappers
 from ckptstore.notices import notice
@@ -213,7 +214,7 @@ def _with_lightning_details(saved: SavedModel, path: Path, file: TorchFile) -> S
     bare = bare_name(top["state_dict"])
     facts["wrapped"] = {bare(key): key for key in top["state_dict"] if bare(key) != key}
     if isinstance(hyperparameters := top.get("hyper_parameters"), dict):
-        facts["hyperparameters"] = pack(hyperparameters, file)
+        facts["hyperparameters"] = without_secrets(pack(hyperparameters, file))
         facts["hparams_name"] = pack(top.get("hparams_name"), file)
     elif hyperparameters is not None:
         notice(

@@ -24,6 +24,7 @@ import numpy as np
 from ckptstore.blocks import Spec
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import CkptError
+from ckptstore.redaction import is_secret
 
 TORCH_NAME = re.compile(
     r"(q?u?int|b?float|complex)\d\w*|bool|per_(tensor|channel)_(affine|symmetric)(_float_qparams)?"
@@ -104,6 +105,20 @@ def pack(value: Any, dialect: Dialect) -> Any:
         return {"array": [array.dtype.name, list(array.shape), array.tobytes().hex()]}
 
     return _pack(value, dialect, inline)
+
+
+def without_secrets(node: Any, name: str = "") -> Any:
+    """Packed settings, with each secret marked as an object that is not stored."""
+    match node:
+        case str() if is_secret(name, node):
+            return {"object": "secret"}
+        case list():
+            return [without_secrets(item, name) for item in node]
+        case {"tuple": items}:
+            return {"tuple": without_secrets(items, name)}
+        case {"dict": items}:
+            return {"dict": [[key, without_secrets(item, str(key))] for key, item in items]}
+    return node
 
 
 def unpack(

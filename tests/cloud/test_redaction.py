@@ -19,6 +19,8 @@ from ckptstore.redaction import redact, redact_command
         ["train.py", "--data=s3://AKID:a/hunter2@bucket/x"],
         ["train.py", "--data", "https://host/x?X-Amz-Signature=hunter2"],
         ["train.py", "--azure", "AccountName=a;AccountKey=hunter2==;EndpointSuffix=b"],
+        ["train.py", "--password=x,hunter2"],
+        ["env", "DB_PASSWORD=correct hunter2", "python"],
         ["curl", "-H", "Authorization: Basic hunter2"],
         ["train.py", "hf_hunter2hunter2hunter2"],
     ],

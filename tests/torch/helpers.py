@@ -5,6 +5,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from ckptstore import StorageError
+from ckptstore.archive.writer import Writer
+
 
 def net(seed=0):
     torch.manual_seed(seed)
@@ -59,3 +62,15 @@ def assert_same(found, expected):
 
 def places(history):
     return [(c.epoch, c.step) for c in history]
+
+
+def fail_to_open(monkeypatch, times):
+    """Have the store refuse the next few runs that are opened."""
+    real, failures = Writer.__init__, [StorageError("the disk is full.")] * times
+
+    def open_writer(*arguments):
+        if failures:
+            raise failures.pop()
+        real(*arguments)
+
+    monkeypatch.setattr(Writer, "__init__", open_writer)

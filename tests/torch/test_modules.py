@@ -298,3 +298,44 @@ def test_two_processes_store_each_checkpoint_once_and_refuse_shards(store, tmp_p
     assert_same(
         {n: torch.tensor(a) for n, a in history[-1].weights.items()}, torch.load(tmp_path / "1.pt")
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_a_recorded_buffer_can_still_grow(store, dtype):
+    model = net()
+    model.register_buffer("bank", torch.ones(1, dtype=dtype))
+    with store.record() as run:
+        run.add(model)
+        model.bank.resize_(1000).fill_(0)
+        run.add(model)
+    assert [c.weights["bank"].tolist() for c in store.history()] == [[1], [0] * 1000]
+
+
+def test_a_conjugate_is_not_tied_to_its_source(store):
+    def build(basis):
+        model = nn.Module()
+        model.register_buffer("forth", basis)
+        model.register_buffer("back", basis.conj())
+        return model
+
+    [checkpoint] = history = record(store, [build(torch.tensor([1 + 2j]))])
+    assert checkpoint.weights["back"] == 1 - 2j
+    Average(history).load_into(model := build(torch.tensor([0j])))
+    assert (model.forth.item(), model.back.item()) == (1 + 2j, 1 - 2j)
+
+
+def test_extra_states_that_are_equal_keep_their_types(store):
+    class Top(nn.Linear):
+        def __init__(self, top):
+            super().__init__(1, 1)
+            self.top = top
+
+        def get_extra_state(self):
+            return {"top": self.top}
+
+        def set_extra_state(self, state):
+            self.top = state["top"]
+
+    for top in (1, 1.0, True):
+        Average(record(store, [Top(top)])).load_into(model := Top(None))
+        assert type(model.top) is type(top)

@@ -1,93 +1,28 @@
-import json
+import copy
 import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-import torch
 
 transformers = pytest.importorskip("transformers")
 
 from safetensors.numpy import load_file  # noqa: E402
 
-from ckptstore import Average, CkptError, NotApplicableError, formats, models  # noqa: E402
-from ckptstore.blueprint import Blueprint  # noqa: E402
-from ckptstore.formats import huggingface  # noqa: E402
-from ckptstore.formats.base import SavedModel  # noqa: E402
+from ckptstore import Average, CkptError, StorageError  # noqa: E402
 from ckptstore.transformers import Recorder  # noqa: E402
-from tests.torch.helpers import assert_same, mean_of, places, record  # noqa: E402
+from tests.torch.helpers import fail_to_open, places, record  # noqa: E402
+from tests.torch.hugging_face import (  # noqa: E402
+    ROWS,
+    TOKENS,
+    assert_losses_reproduce,
+    from_folder,
+    gpt,
+    trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-TOKENS = torch.randint(12, (16, 6), generator=torch.Generator().manual_seed(0))
-# The Trainer divides GPT-2's loss by a count that includes the first label, unless it is masked.
-LABELS = TOKENS.index_fill(1, torch.tensor(0), -100)
-ROWS = [{"input_ids": x, "labels": y} for x, y in zip(TOKENS, LABELS, strict=True)]
-
-
-def gpt(seed=0):
-    torch.manual_seed(seed)
-    sizes = {"vocab_size": 12, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    return transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    )
-
-
-def vit(seed=0):
-    """Its tensors have other names in a folder than in memory."""
-    torch.manual_seed(seed)
-    sizes = {
-        "hidden_size": 4,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "intermediate_size": 4,
-    }
-    return transformers.ViTForImageClassification(
-        transformers.ViTConfig(**sizes, image_size=4, patch_size=2)
-    )
-
-
-def trainer(folder, *callbacks, model=None, data=ROWS[:8], tokenizer=None, **options):
-    usual = {
-        "num_train_epochs": 2,
-        "eval_strategy": "epoch",
-        "save_strategy": "no",
-        "logging_steps": 2,
-        "use_cpu": True,
-    }
-    arguments = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=4,
-        learning_rate=0.02,
-        disable_tqdm=True,
-        report_to="none",
-        **usual | options,
-    )
-    return transformers.Trainer(
-        model or gpt(),
-        arguments,
-        transformers.default_data_collator,
-        train_dataset=ROWS,
-        eval_dataset=data,
-        callbacks=list(callbacks),
-        processing_class=tokenizer,
-    )
-
-
-def assert_losses_reproduce(history, metric="eval_loss"):
-    model = gpt(9).eval()
-    validated = [c for c in history if metric in c.metrics]
-    assert validated
-    for checkpoint in validated:
-        Average([checkpoint]).load_into(model)
-        loss = model(TOKENS[:8], labels=TOKENS[:8]).loss.item()
-        assert checkpoint.metrics[metric] == pytest.approx(loss, rel=1e-5)
-
-
-def from_folder(kind, folder):
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model
 
 
 def test_every_epoch_with_its_metrics_rate_and_directions(store, tmp_path):
@@ -168,142 +103,6 @@ def test_a_class_that_transformers_lacks_needs_a_factory(store):
     history = record(store, [Custom(gpt().config)])
     with pytest.raises(CkptError, match=r"no Custom of its own.*--model"):
         Average(history).predict(TOKENS)
-
-
-def test_trainer_folders_are_imported_with_their_place_and_metrics(store, tmp_path):
-    saving = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 6}
-    trainer(tmp_path / "out", **saving).train()
-    store.import_(tmp_path / "out", run="gpt")
-    history = store.history("gpt")
-    assert places(history) == [(1, 3), (2, 6), (2, 8)]
-    assert ["eval_loss" in c.metrics for c in history][:2] == [False, True]
-    assert set(history[0].blueprint.files) == {"config.json", "generation_config.json"}
-    assert_losses_reproduce(history)
-
-
-@pytest.mark.parametrize("build", [gpt, vit])
-@pytest.mark.parametrize("origin", ["live", "safetensors", "bin"])
-def test_every_export_loads_wherever_the_weights_came_from(
-    store, tmp_path, monkeypatch, build, origin
-):
-    members = [build(1), build(2)]
-    for step, model in enumerate(members, 1):
-        folder = tmp_path / "out" / f"checkpoint-{step}"
-        model.save_pretrained(folder, max_shard_size=500 if origin == "safetensors" else "1GB")
-        if origin == "bin":
-            (folder / "model.safetensors").unlink()
-            state = list(model.state_dict().items())
-            shards = {f"pytorch_model-0000{n + 1}-of-00002.bin": dict(state[n::2]) for n in (0, 1)}
-            for name, shard in shards.items():
-                torch.save(shard, folder / name)
-            index = {"weight_map": {key: name for name, shard in shards.items() for key in shard}}
-            (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
-    if origin == "live":
-        record(store, members)
-    else:
-        store.import_(tmp_path / "out", run="run")
-    average = Average(store.history("run"))
-    expected = mean_of([model.state_dict() for model in members])
-
-    monkeypatch.setattr(huggingface, "SHARD_BYTES", 600)
-    model = from_folder(type(members[0]), average.save(tmp_path / "folder"))
-    assert len(list((tmp_path / "folder").glob("model-*.safetensors"))) > 1
-    assert_same(model.state_dict(), expected)
-    assert build is vit or model.lm_head.weight is model.transformer.wte.weight
-    average.load_into(model := build(3))
-    assert_same(model.state_dict(), expected)
-    (model := build(4)).load_state_dict(torch.load(average.save(tmp_path / "m.pt")))
-    assert_same(model.state_dict(), expected)
-
-
-def test_bfloat16_stays_bfloat16_in_a_folder(store, tmp_path):
-    members = [gpt(1).bfloat16(), gpt(2).bfloat16()]
-    average = Average(record(store, members))
-    model = from_folder(transformers.AutoModelForCausalLM, average.save(tmp_path / "folder"))
-    assert_same(model.state_dict(), mean_of([member.state_dict() for member in members]))
-    assert "lm_head.weight" not in (tmp_path / "folder/model.safetensors").read_text("latin1")
-    np.testing.assert_allclose(average.predict(TOKENS), model(TOKENS).logits.float().detach())
-
-
-def test_a_missing_shard_is_an_error(tmp_path):
-    gpt().save_pretrained(tmp_path, max_shard_size=500)
-    next(tmp_path.glob("model-00002*")).unlink()
-    with pytest.raises(CkptError, match="missing: model-00002"), formats.read(tmp_path):
-        pass
-
-
-def test_an_export_writes_only_inside_its_folder(tmp_path):
-    saved = SavedModel(models.capture(gpt()).weights, Blueprint("transformers", {"../x": b""}))
-    with pytest.raises(CkptError, match="outside its folder"):
-        formats.write(tmp_path / "folder", saved)
-    assert not list(tmp_path.iterdir())
-
-
-def adapted(model, value=None, **options):
-    peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 1, "lora_alpha": 1} | options))
-    for name, parameter in model.named_parameters():
-        if "lora_" in name:
-            parameter.data = (
-                torch.randn_like(parameter) if value is None else torch.full_like(parameter, value)
-            )
-    return model
-
-
-def test_lora_factors_of_one_and_three_mean_five(store):
-    def build(value):
-        base = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
-        torch.nn.init.zeros_(base[0].weight)
-        return adapted(base, value, target_modules=["0"])
-
-    Average(record(store, [build(1.0), build(3.0)])).load_into(model := build(7.0))
-    assert model(torch.ones(1, 1)).item() == 5
-    states = [build(1.0).state_dict(), build(3.0).state_dict()]
-    with pytest.raises(NotApplicableError, match="LoRA"):
-        Average(record(store, states, "states")).check()
-
-
-@pytest.mark.parametrize(
-    ("build", "options"),
-    [
-        (gpt, {"target_modules": ["c_attn", "wpe"], "use_rslora": True}),
-        (vit, {"target_modules": ["projection", "q_proj"], "modules_to_save": ["classifier"]}),
-    ],
-)
-def test_an_average_of_lora_models_is_that_of_their_merged_weights(store, tmp_path, build, options):
-    members = [adapted(build(seed), r=2, lora_alpha=3, **options) for seed in (1, 2)]
-    average = Average(record(store, members))
-    expected = mean_of([member.merge_and_unload().state_dict() for member in members])
-    model = from_folder(type(build()), average.save(tmp_path / "folder"))
-    torch.testing.assert_close(dict(model.state_dict()), expected)
-    average.load_into(model := build(3))
-    torch.testing.assert_close(dict(model.state_dict()), expected)
-    model = adapted(build(4), r=2, lora_alpha=3, **options)
-    model.load_state_dict(torch.load(average.save(tmp_path / "m.pt")))
-    torch.testing.assert_close(dict(model.merge_and_unload().state_dict()), expected)
-
-
-def test_lora_training_reproduces_its_losses(store, tmp_path):
-    model = adapted(gpt(), target_modules=["c_attn"])
-    trainer(tmp_path, Recorder(store, "gpt"), model=model, label_names=["labels"]).train()
-    assert_losses_reproduce(store.history("gpt"))
-
-
-def test_adapters_that_cannot_be_folded_are_kept_and_not_averaged(store, tmp_path):
-    peft = pytest.importorskip("peft")
-    members = [adapted(gpt(), value, target_modules=["c_attn"], use_dora=True) for value in (1, 3)]
-    for step, model in enumerate(members, 1):
-        model.save_pretrained(tmp_path / "out" / f"checkpoint-{step}")
-    record(store, members, "live")
-    store.import_(tmp_path / "out", run="imported")
-    for name in ("live", "imported"):
-        with pytest.raises(NotApplicableError, match="LoRA"):
-            Average(store.history(name)).check()
-        model = adapted(gpt(), 7, target_modules=["c_attn"], use_dora=True)
-        Average(store.history(name)[:1]).load_into(model)
-        assert_same(model.state_dict(), members[0].state_dict())
-    folder = Average(store.history("imported")[1:]).save(tmp_path / "adapter")
-    assert_same(peft.PeftModel.from_pretrained(gpt(), folder).state_dict(), members[1].state_dict())
 
 
 TWO_PROCESSES = """
@@ -399,3 +198,25 @@ def test_folds_of_a_hugging_face_data_set_are_not_one_pool(store, tmp_path):
     for name, rows in {"a": ROWS[:4], "b": ROWS[4:8], "c": ROWS[3::-1]}.items():
         trainer(tmp_path, Recorder(store, run=name), data=rows, num_train_epochs=1).train()
     assert store.history("a", "c").one_pool and not store.history("a", "b").one_pool
+
+
+def test_a_score_on_the_training_set_does_not_make_it_the_validation_data(store, tmp_path):
+    class ScoreTraining(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            before = copy.copy(control)
+            hf.evaluate(hf.train_dataset, metric_key_prefix="train")
+            return before
+
+    hf = trainer(tmp_path, ScoreTraining(), Recorder(store, "gpt", save_validation=True))
+    hf.train()
+    assert {len(array) for array in store.checkpoint("gpt:last").validation.values()} == {8}
+    assert_losses_reproduce(store.history("gpt"))
+
+
+def test_a_store_that_fails_as_training_starts_is_tried_again(store, tmp_path, monkeypatch):
+    hf = trainer(tmp_path, Recorder(store, "gpt"))
+    fail_to_open(monkeypatch, 2)
+    with pytest.raises(StorageError, match="the disk is full"):
+        hf.train()
+    assert places(store.history("gpt")) == [(2, 8)]
+    assert_losses_reproduce(store.history("gpt"))

@@ -13,7 +13,7 @@ from ckptstore.errors import CkptError
 from ckptstore.models import Capture
 from ckptstore.models.torch import lora, pretrained
 from ckptstore.models.torch.live import Live, LiveDialect, to_torch
-from ckptstore.models.torch_state import pack, quantization_facts, take_apart
+from ckptstore.models.torch_state import pack, quantization_facts, take_apart, without_secrets
 from ckptstore.models.torch_wrappers import without_wrappers
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -43,9 +43,11 @@ def capture(model: Any, files: Mapping[str, bytes] | None = None) -> Capture:
     else:
         blueprint = Blueprint("torch", {}, facts)
     # While nothing changes, the same object is handed out, and the writer need not look at it.
-    if blueprint not in _recent:
-        _recent.appendleft(blueprint)
-    return Capture(weights, _recent[_recent.index(blueprint)])
+    for known in list(_recent):
+        if known == blueprint and repr(known.facts) == repr(blueprint.facts):  # 1 == 1.0 == True
+            return Capture(weights, known)
+    _recent.appendleft(blueprint)
+    return Capture(weights, blueprint)
 
 
 def whole_module(model: Any) -> torch.nn.Module:
@@ -117,6 +119,6 @@ def _is_lightning(module: torch.nn.Module) -> bool:
 
 def _hyperparameters(module: Any) -> dict[str, Any]:
     return {
-        "hyperparameters": pack(dict(module.hparams), LiveDialect()),
+        "hyperparameters": without_secrets(pack(dict(module.hparams), LiveDialect())),
         "hparams_name": getattr(module, "_hparams_name", None),
     }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
+from torch.utils.dlpack import to_dlpack
 
 from ckptstore.blocks import Block, Spec, split
 from ckptstore.dtypes import dtype_named
@@ -102,11 +103,27 @@ def native(value: TorchName | QuantizedTensor) -> Any:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """On the CPU, this shares the tensor's memory."""
+    """For reading. On the CPU, it shares the tensor's memory until the tensor is resized."""
+    tensor = tensor.detach()
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.cpu().resolve_conj().resolve_neg()
     if _name(tensor.dtype).startswith(("bfloat", "float8_")):
-        bits = tensor.detach().view(_BITS[tensor.dtype.itemsize])
-        return bits.numpy(force=True).view(dtype_named(_name(tensor.dtype)))
-    return tensor.numpy(force=True)
+        bits = tensor.view(_BITS[tensor.dtype.itemsize])
+        return np.from_dlpack(_Lent(bits)).view(dtype_named(_name(tensor.dtype)))
+    return np.from_dlpack(_Lent(tensor))
+
+
+class _Lent:
+    """`Tensor.numpy` would forbid resizing for ever, and quantization's observers resize buffers.
+
+    A tensor's own `__dlpack__` takes twice as long as this.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self._tensor)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
@@ -129,7 +146,8 @@ def ties(tensors: Mapping[str, Any]) -> dict[str, str]:
 def _identity(tensor: Any) -> object:
     if not isinstance(tensor, torch.Tensor) or is_lazy(tensor) or not tensor.data_ptr():
         return id(tensor)
-    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    memory = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
+    return (*memory, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
 
 def _is_plain_cuda(tensor: Any) -> bool:

@@ -54,7 +54,7 @@ def load(module: torch.nn.Module, weights: Tensors, blueprint: Blueprint) -> dic
         (key, own[key] if any(tagged("object", structure.get(name))) else found[name])
         for key, name in sources.items()
     )
-    _check(own, state)
+    _check(own, state, _observed(module))
     state._metadata = getattr(own, "_metadata", None)
     # The names have been checked against `state_dict`, which a module may override.
     module.load_state_dict(state, strict=False)
@@ -87,7 +87,18 @@ def _unpaired(
     return "; ".join(problems + ([f"it has no {some(unused, 4)}"] if unused else []))
 
 
-def _check(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+def _observed(module: torch.nn.Module) -> set[str]:
+    """The buffers of quantization's observers, which take their shapes from what is loaded."""
+    return {
+        key
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        if type(part).__module__.startswith("torch.ao.quantization.")
+        for key, _ in part.named_buffers(prefix, recurse=False)
+        if key.rpartition(".")[2] in ("min_val", "max_val", "scale", "zero_point")
+    }
+
+
+def _check(own: Mapping[str, Any], state: Mapping[str, Any], resized: Collection[str] = ()) -> None:
     targets = {k: v for k, v in own.items() if _is_tensor(v) and not k.endswith("_extra_state")}
     for key, target in targets.items():
         value = state[key]
@@ -99,7 +110,8 @@ def _check(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
             raise CkptError(f"{key!r} is on the meta device. Call to_empty on the model first.")
         # One float type may take another, as in `load_state_dict`.
         floats = value.is_floating_point() and target.is_floating_point()
-        if value.shape != target.shape or not (floats or value.dtype == target.dtype):
+        fits = value.shape == target.shape or key in resized
+        if not (fits and (floats or value.dtype == target.dtype)):
             raise _misfit(f"its {key!r} is {_described(target)}, and theirs {_described(value)}")
     for alias, key in ties(targets).items():
         first, second = state[key], state[alias]
