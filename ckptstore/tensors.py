@@ -6,6 +6,7 @@ exporting, copying and averaging are one block-by-block copy.
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from types import MappingProxyType
 from typing import Any
@@ -153,6 +154,10 @@ class Arrays(Tensors):
             for name, array in self._arrays.items()
             if name not in self.aliases
         }
+
+    @cached_property
+    def nbytes(self) -> int:
+        return super().nbytes
 
     @property
     def _threads(self) -> int:

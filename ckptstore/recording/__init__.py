@@ -1,11 +1,12 @@
 """Adding checkpoints to a run without holding up the training."""
 
+import gc
 import math
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Self
@@ -35,6 +36,20 @@ class _Staged:
 
     draft: Draft | None = None
     error: Exception | None = None
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A model's views last long enough to count as old, and enough of those bring on a search for
+    garbage through the whole process. Beside TensorFlow, that can take a second.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Recording:
@@ -102,6 +117,7 @@ class Recording:
         self.stage(model)
         self.commit(epoch=epoch, step=step, metrics=metrics, learning_rate=learning_rate, tag=tag)
 
+    @_without_collection()
     def stage(self, model: Any) -> None:
         """The first half of `add`: take the weights now, for metrics that come later."""
         self._require_open()
@@ -208,7 +224,7 @@ class Recording:
         while self._buffers and (len(self._buffers) >= count or self._buffers[0][1].is_set()):
             buffer, written = self._buffers.pop(0)
             written.wait()
-            if buffer.specs is weights.specs or [*buffer.specs.items()] == [*weights.specs.items()]:
+            if buffer.specs == weights.specs and list(buffer.specs) == list(weights.specs):
                 buffer.aliases = weights.aliases
                 return buffer
         return Buffered(weights.specs, weights.aliases) if count else None

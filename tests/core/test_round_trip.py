@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -196,3 +197,27 @@ def test_a_block_may_ask_for_any_slices_in_any_order_and_twice(
     block = [Slice(n, *sorted(random.choices(range(sizes[n] + 1), k=2))) for n in names]
     expected = np.concatenate([arrays[name][start:stop] for name, start, stop in block])
     assert np.array_equal(store.history()[-1].weights.read(block), expected)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_garbage_is_not_collected_while_weights_are_taken_and_is_as_before_afterwards(
+    store, enabled
+):
+    seen = []
+
+    class Watched:
+        def __array__(self, *args, **kwargs):
+            seen.append(gc.isenabled())
+            return np.ones(2)
+
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with store.record() as run:
+            run.add({"w": Watched()})
+            seen.append(gc.isenabled())
+            with pytest.raises(ckptstore.CkptError, match="no weights"):
+                run.add({})
+            seen.append(gc.isenabled())
+    finally:
+        gc.enable()
+    assert seen == [False, enabled, enabled]
