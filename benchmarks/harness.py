@@ -5,7 +5,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -68,6 +70,12 @@ def against(job: str, case: str, times: Times, goal: float | None, *peers: str) 
 
 def shown(duration: float) -> str:
     return f"{duration:.2f} s" if duration >= 0.9995 else f"{duration * 1000:.3g} ms"
+
+
+def apart(function: Callable, *arguments: object):
+    """Call it in a process of its own, since TensorFlow and Orbax never give memory back."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def run(command: list, **environment: str) -> None:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 import ckptstore
-from benchmarks.harness import CKPT, Row, against, measured, memory_row, race, run, sync
+from benchmarks.harness import CKPT, Row, against, apart, measured, memory_row, race, run, sync
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
 
@@ -24,15 +24,8 @@ def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
 
 def _ensemble(name: str, folder: Path) -> Iterator[Row]:
     k = 2 if name == "huge" else 5
-    model, _ = build(name)
     files = [folder / "0.keras", *(folder / f"{number}.weights.h5" for number in range(1, k))]
-    with ckptstore.open(folder / "store").record("run") as recording:
-        for number, path in enumerate(files):
-            for variable in model.weights:
-                variable.assign(variable + 0.01)
-            recording.add(model, metrics={"val_loss": number})
-            (model.save_weights if number else model.save)(path)
-    sync(folder)
+    apart(_save, name, folder, files)
     ours, theirs = folder / "ours.keras", folder / "theirs.keras"
     command = [*CKPT, "ensemble", "-s", "cs", "--store", folder / "store", "-o", ours]
     script = [sys.executable, "-m", "benchmarks.keras_models", theirs, *files]
@@ -46,7 +39,23 @@ def _ensemble(name: str, folder: Path) -> Iterator[Row]:
     times = race(contenders, 3, lambda who: outputs[who].unlink(missing_ok=True), warm_up=False)
     goal = 10 if name == "cifar" else 5
     yield against("`ckpt ensemble -o m.keras`, whole process", case, times, goal)
-    found = keras.saving.load_model(ours).get_weights()
+    apart(_check, ours, theirs)
+
+
+def _save(name: str, folder: Path, files: list[Path]) -> None:
+    model, _ = build(name)
+    with ckptstore.open(folder / "store").record("run") as recording:
+        for number, path in enumerate(files):
+            for variable in model.weights:
+                variable.assign(variable + 0.01)
+            recording.add(model, metrics={"val_loss": number})
+            (model.save_weights if number else model.save)(path)
+    sync(folder)
+
+
+def _check(ours: Path, theirs: Path) -> None:
+    model = keras.saving.load_model(ours)
+    found = model.get_weights()
     model.load_weights(theirs)
     for a, b in zip(found, model.get_weights(), strict=True):
         for at in range(0, a.size, _COMPARED):

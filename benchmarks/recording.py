@@ -5,9 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -15,7 +13,7 @@ import keras
 import numpy as np
 
 import ckptstore
-from benchmarks.harness import Row, Times, against, race, seconds, sync
+from benchmarks.harness import Row, Times, against, apart, race, seconds, sync
 from benchmarks.inputs import MODELS
 from benchmarks.keras_models import build
 from benchmarks.limits import raw_write, read_through
@@ -33,10 +31,8 @@ def orbax(folder: Path, background: bool) -> keras.callbacks.Callback:
 
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
-    # A process for each model, since TensorFlow and Orbax keep the memory of those before.
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in names:
-            yield from pool.submit(_measure, name, scratch / "recording").result()
+    for name in names:
+        yield from apart(_measure, name, scratch / "recording")
 
 
 def _measure(name: str, folder: Path) -> list[Row]:
