@@ -18,6 +18,11 @@ from ckptstore.notices import notice
 
 Place = tuple[int | None, int | None]
 """An epoch and a step."""
+Position = tuple[int, int]
+
+
+def position_of(epoch: int | None, step: int | None) -> Position:
+    return (epoch or 0, step or 0)
 
 
 class Readings(NamedTuple):
@@ -53,8 +58,8 @@ class Source:
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
-    def position(self) -> tuple[int, int]:
-        return (self.epoch or 0, self.step or 0)
+    def position(self) -> Position:
+        return position_of(self.epoch, self.step)
 
     @property
     def readings(self) -> Readings:

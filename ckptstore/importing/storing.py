@@ -5,13 +5,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.importing.sources import Place, Source
+from ckptstore.importing.sources import Place, Position, Source, position_of
 from ckptstore.models import Capture
 from ckptstore.notices import notice, progress
 from ckptstore.recording import Recording
 from ckptstore.store import Store
 
-Position = tuple[int, int]
 Stored = dict[Position, Checkpoint]
 
 
@@ -25,7 +24,7 @@ def earlier_import(
     """
     runs = [run for run in store.runs() if name in (run.name, run.exact_name.rpartition("@")[0])]
     for run in reversed(runs):
-        stored = {_position(c.epoch, c.step): c for c in run.history if c.tag is None}
+        stored = {position_of(c.epoch, c.step): c for c in run.history if c.tag is None}
         if not stored:  # a damaged run has no history
             continue
         expected = list(run.command) == list(command) or (chosen and run is runs[-1])
@@ -35,7 +34,9 @@ def earlier_import(
                 return stored
             continue
         places = _overlapping(sources, stored)
-        if places := places or (_following(sources, stored) if expected else None):
+        if not places and expected:
+            places = _following(sources, stored)
+        if places:
             for source, place in zip(sources, places, strict=True):
                 source.epoch, source.step = place
             return stored
@@ -47,7 +48,7 @@ def earlier_import(
 def _overlapping(sources: Sequence[Source], stored: Stored) -> Sequence[Place] | None:
     """The numbering by which the run has some of these files, and contradicts none."""
     for places in zip(*(source.readings for source in sources), strict=True):
-        found = zip(sources, (stored.get(_position(*place)) for place in places), strict=True)
+        found = zip(sources, (stored.get(position_of(*place)) for place in places), strict=True)
         shared = [(source, checkpoint) for source, checkpoint in found if checkpoint]
         if shared and all(source.fingerprint == c.fingerprint for source, c in shared):
             return places
@@ -62,7 +63,7 @@ def _following(sources: Sequence[Source], stored: Stored) -> Sequence[Place] | N
         places = [reading.as_step for reading in readings]
     elif all(c.step is None for c in stored.values()) and all(e is None for e, _ in places):
         places = [reading.from_one for reading in readings]
-    positions = [_position(*place) for place in places]
+    positions = [position_of(*place) for place in places]
     if stored.keys().isdisjoint(positions):
         return places
     # Without its epoch 0 at hand, a series from 0 passes for one from 1. Its next file then
@@ -108,10 +109,10 @@ def add(
     # A record never changes, so new metrics take a new one. A learning rate among them may start
     # a cycle, so all that follows is written again too, each in the place of its old self.
     changed = min(pending.keys() & stored.keys(), default=None)
-    kept = [c for c in history if changed is None or _position(c.epoch, c.step) < changed]
+    kept = [c for c in history if changed is None or position_of(c.epoch, c.step) < changed]
     jobs: list[tuple[Source | Checkpoint, Checkpoint | None]] = []
     for old in history[len(kept) :]:
-        at = _position(old.epoch, old.step)
+        at = position_of(old.epoch, old.step)
         jobs.append((pending.pop(at, old) if stored.get(at) == old else old, old))
     jobs += [(source, None) for source in pending.values()]
     start = kept[-1] if kept else next(iter(history), None)
@@ -120,7 +121,7 @@ def add(
         store.record(name, resume=start or False, command=command, ordered=False) as recording,
         progress("checkpoints", len(jobs)) as advance,
     ):
-        for item, before in sorted(jobs, key=lambda job: _position(job[0].epoch, job[0].step)):
+        for item, before in sorted(jobs, key=lambda job: position_of(job[0].epoch, job[0].step)):
             if before and before.cycle > cycle:
                 cycle = before.cycle
                 recording.new_cycle()
@@ -146,7 +147,3 @@ def _add_one(recording: Recording, item: Source | Checkpoint, before: Checkpoint
             learning_rate=rate,
             tag=before.tag if before else None,
         )
-
-
-def _position(epoch: int | None, step: int | None) -> Position:
-    return (epoch or 0, step or 0)
