@@ -14,13 +14,13 @@ import numkong
 import numpy as np
 from crc32c import crc32c
 
-from benchmarks.harness import files_under
+from benchmarks.harness import files_under, sync
 from ckptstore.engine import halves
 from ckptstore.engine.few import MOST_TERMS
+from ckptstore.new_files import new_file
 from ckptstore.parallel import THREADS, WAITING_THREADS
-from ckptstore.syncing import EagerFile
 
-_READ_BYTES, _WRITE_BYTES = 2 << 20, 1 << 19
+_READ_BYTES = 2 << 20
 
 
 def bare_loop(
@@ -115,11 +115,9 @@ def bare_export(packs: list[Path], dtype: np.dtype, path: Path, ready: bytes) ->
     """The bare loop beside the writing of a ready result, so that neither waits for the other."""
 
     def write() -> None:
-        data = memoryview(ready)
-        with EagerFile(path) as file:
-            starts = range(0, len(data), _WRITE_BYTES)
-            file.write_all([data[at : at + _WRITE_BYTES] for at in starts])
-            os.fsync(file.fileno())
+        with new_file(path) as file:
+            file.write(ready)
+        sync(path)
 
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(write)

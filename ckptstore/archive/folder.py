@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ckptstore import direct
 from ckptstore.alignment import aligned
-from ckptstore.archive import direct
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError
-from ckptstore.syncing import EagerFile, sync_file, sync_folder
+from ckptstore.new_files import write_synced
+from ckptstore.syncing import sync_folder
 
 _BYTE = np.dtype(np.uint8)
 _STAGING = ".staging"
@@ -110,9 +111,7 @@ class Folder:
         with self._explained("write to"):
             with suppress(FileExistsError):
                 os.mkdir(os.path.dirname(path))
-            with EagerFile(path) as file:
-                file.write_all(buffers)
-                sync_file(file.fileno())
+            write_synced(path, buffers)
 
     def publish(self, folder: str, document: bytes) -> bool:
         # Renaming a folder never replaces one that holds anything, and needs no hard links.

@@ -1,6 +1,5 @@
 """Writing a file or folder so that a crash leaves the old one or the new one, never a mixture."""
 
-import io
 import json
 import os
 import re
@@ -11,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 
 from ckptstore.errors import CkptError, StorageError, some
-from ckptstore.syncing import EagerFile, sync_file, sync_folder
+from ckptstore.syncing import sync_file, sync_folder
 
 MANIFEST = ".ckptstore-export.json"
 """Lists what an export put in a folder: all that a later export may remove."""
@@ -60,10 +59,6 @@ def replacing_folder(path: str | PathLike[str]) -> Iterator[Path]:
             raise
         _sync(target.parent)
         shutil.rmtree(old)
-
-
-def open_output(path: Path) -> io.BufferedWriter:
-    return io.BufferedWriter(EagerFile(path), 256 << 10)
 
 
 @contextmanager

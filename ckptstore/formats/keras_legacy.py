@@ -15,12 +15,12 @@ import numpy as np
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError
 from ckptstore.formats import keras_config
-from ckptstore.formats.atomic import open_output
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.hdf5_reader import Hdf5, text
 from ckptstore.formats.hdf5_writer import Layout
 from ckptstore.formats.reading import FileTensors
 from ckptstore.models.keras_files import LEGACY_ORDER, LEGACY_TOP_LEVEL
+from ckptstore.new_files import new_file
 
 _CONFIG = "legacy_config.json"
 
@@ -83,7 +83,7 @@ def write(path: Path, saved: SavedModel) -> None:
             file.attrs[RECIPE_KEY] = json.dumps(saved.recipe, default=str)
 
     weights = FileTensors().include(saved.weights, lambda name: prefix + name)
-    with open_output(path) as file:
+    with new_file(path) as file:
         Layout(weights, annotate).write(file)
 
 

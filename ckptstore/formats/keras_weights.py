@@ -14,11 +14,11 @@ from ckptstore.blocks import Spec
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, require, some
 from ckptstore.formats import keras_legacy
-from ckptstore.formats.atomic import open_output
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.hdf5_reader import Hdf5, open_hdf5, text
 from ckptstore.formats.hdf5_writer import Layout
 from ckptstore.formats.reading import joined, natural_order, open_region, shard_files, shard_map
+from ckptstore.new_files import new_file
 from ckptstore.tensors import Tensors
 
 _OPTIMIZER = re.compile(
@@ -28,7 +28,7 @@ _OPTIMIZER = re.compile(
 
 
 def write(path: Path, saved: SavedModel) -> None:
-    with open_output(path) as file:
+    with new_file(path) as file:
         layout(modernised(saved)).write(file)
 
 

@@ -11,7 +11,6 @@ from ckptstore.blocks import Spec, by_dtype, split
 from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import CkptError
-from ckptstore.formats.atomic import open_output
 from ckptstore.formats.base import RECIPE_KEY, SavedModel
 from ckptstore.formats.reading import (
     FileTensors,
@@ -21,6 +20,7 @@ from ckptstore.formats.reading import (
     open_region,
     shard_files,
 )
+from ckptstore.new_files import new_file
 from ckptstore.tensors import as_bytes
 
 _DTYPES = {
@@ -71,7 +71,7 @@ def write(path: Path, saved: SavedModel) -> None:
     for alias, name in weights.aliases.items():
         copies.setdefault(name, []).append(starts[alias])
 
-    with open_output(path) as file:
+    with new_file(path) as file:
         base = file.write(len(text).to_bytes(8, "little") + text)
         for block, values in weights.blocks():
             file.seek(base + starts[block[0].name] + block[0].start * values.itemsize)

@@ -13,15 +13,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
 
-from ckptstore.formats.atomic import open_output
 from ckptstore.formats.reading import MAX_EXPANSION, Region, open_region
+from ckptstore.new_files import new_file
 
 _CHUNK = 1 << 20
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[zipfile.ZipFile]:
-    with open_output(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         yield archive
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptstore
-from ckptstore import Average, DamageError, Merge, tensors
-from ckptstore.archive import crcs, direct, shards
+from ckptstore import Average, DamageError, Merge, direct, tensors
+from ckptstore.archive import crcs, shards
 from ckptstore.archive.folder import Folder
 from tests.core.helpers import record
 
@@ -72,7 +72,7 @@ def test_a_cold_average_is_the_same_and_is_checked(store, cold, tmp_path):
 def test_a_slow_disk_is_left_to_the_page_cache(tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(bytes(1 << 20))
     monkeypatch.setattr(direct, "_SAMPLE", 0)
-    monkeypatch.setattr(direct, "_FAST", float("inf"))
+    monkeypatch.setattr(direct, "_FAST_READS", float("inf"))
     reader = direct.DirectReader()
     if reader.read(str(tmp_path / "file"), 0, 1 << 20) is None:
         pytest.skip("this file system cannot be read directly")

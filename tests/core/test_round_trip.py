@@ -160,7 +160,6 @@ def test_big_endian_arrays_keep_their_values(store):
 
 def test_it_works_without_vectored_io(store, monkeypatch, tiny_blocks):
     monkeypatch.delattr(os, "preadv")
-    monkeypatch.delattr(os, "writev")
     arrays = {"w": np.arange(1000.0)}
     assert_same_bits(record(store, "r", [arrays])[0].weights, arrays)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-_STEPS = ("mkdir", "rename", "replace", "unlink", "rmdir", "writev", "fsync")
+_STEPS = ("mkdir", "rename", "replace", "unlink", "rmdir", "write", "fsync")
 _IGNORED = (".staging", "index.sqlite")  # nothing reads the one, or trusts the other
 
 

@@ -169,7 +169,7 @@ class SmallDisk:
         self.path, self._real, self._refusal = path, real, None
         self.store = ckptstore.open(path / "store")
         if not real:
-            for name in ("mkdir", "writev", "rename", "unlink", "rmdir"):
+            for name in ("mkdir", "write", "rename", "unlink", "rmdir"):
                 monkeypatch.setattr(os, name, self._guarded(name, getattr(os, name)))
 
     def fill(self):
@@ -190,10 +190,14 @@ class SmallDisk:
 
     def _guarded(self, name, real):
         def call(target, *arguments, **options):
-            adds = name in ("mkdir", "writev", "rename")
-            outside = name == "mkdir" and (
-                os.path.isdir(target) or "disk" not in Path(target).parts
-            )
+            adds = name in ("mkdir", "write", "rename")
+            if name == "write" and self._refusal:
+                inodes = {file.stat().st_ino for file in self.path.rglob("*")}
+                outside = os.fstat(target).st_ino not in inodes
+            else:
+                outside = name == "mkdir" and (
+                    os.path.isdir(target) or "disk" not in Path(target).parts
+                )
             if self._refusal and not outside and (adds or self._refusal == errno.EROFS):
                 raise OSError(self._refusal, os.strerror(self._refusal))
             return real(target, *arguments, **options)

@@ -15,7 +15,6 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.formats import atomic
 from ckptstore.formats.base import SavedModel
-from ckptstore.syncing import EagerFile
 from ckptstore.tensors import Tensors
 from tests.formats.helpers import ENDINGS, load, save
 
@@ -47,14 +46,14 @@ def test_a_refusal_in_mid_stream_leaves_the_old_file(tmp_path, ending, error):
 
 @pytest.mark.parametrize("ending", [*ENDINGS, ".keras"])
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch, ending):
-    write = EagerFile.write
+    write = os.write
 
-    def fill_up(self, data):
-        if self.tell() > 1 << 20:
+    def fill_up(descriptor, data):
+        if os.fstat(descriptor).st_size + len(data) > 1 << 20:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(self, data)
+        return write(descriptor, data)
 
-    monkeypatch.setattr(EagerFile, "write", fill_up)
+    monkeypatch.setattr(os, "write", fill_up)
     path = tmp_path / f"m{ending}"
     path.write_text("old")
     with pytest.raises(StorageError, match="No space left"):

@@ -1,0 +1,139 @@
+"""Reading and writing round the page cache, on Linux.
+
+Filling the cache takes more of the processor than averaging or recording does, and pushes out what
+a training run keeps there. A fast disk can simply be read again.
+"""
+
+import errno
+import mmap
+import os
+import time
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+PAGE = max(4096, mmap.PAGESIZE)
+_HUGE_PAGE = 2 << 20
+_SPILL = 256 << 10
+_SMALLEST = 256 << 10
+_SAMPLE = 32 << 20
+# Bytes a second, to one thread. What is not cached as it is written must be read back from the
+# disk, so more is asked of a disk for writing.
+_FAST_READS, _FAST_WRITES = 250e6, 600e6
+
+
+class _Pace:
+    """Whether a disk is fast. It is taken to be until enough has been timed."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._timed, self._quick = rate, 0, 0
+
+    @property
+    def is_fast(self) -> bool:
+        # Not by the mean, which one stall would spoil for good.
+        return self._timed <= _SAMPLE or 3 * self._quick >= self._timed
+
+    def note(self, nbytes: int, started: float) -> None:
+        self._quick += nbytes * (nbytes >= (time.perf_counter() - started) * self._rate)
+        self._timed += nbytes
+
+
+class Pages:
+    """Memory that a disk can use directly. It is lent again once nothing refers to it."""
+
+    def __init__(self) -> None:
+        self._spare: list[memoryview] = []
+
+    def lend(self, size: int) -> np.ndarray:
+        """Bytes, rounded up to whole pages."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = _huge_pages(size)
+        if len(memory) < size:
+            memory = _huge_pages(size)
+        loan = np.frombuffer(memory, np.uint8, size + -size % PAGE)
+        weakref.finalize(loan, self._spare.append, memory)
+        return loan
+
+
+def is_cold(path: str) -> bool:
+    """Whether a large file seems to be out of the page cache."""
+    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
+        if (size := os.fstat(file.fileno()).st_size) < _SMALLEST:
+            return False
+        # Asking fetches the page, so the next question must be about another.
+        offset = PAGE + int.from_bytes(os.urandom(4)) % (size - PAGE)
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class DirectReader:
+    """For one disk. It gives way to the page cache if that disk proves slow."""
+
+    def __init__(self) -> None:
+        self._pace, self._pages = _Pace(_FAST_READS), Pages()
+
+    def read(self, path: str, offset: int, length: int) -> memoryview | None:
+        """A range of a file, or None if an ordinary read should be made instead."""
+        if length < _SMALLEST or not self._pace.is_fast:
+            return None
+        skipped = offset % PAGE
+        pages = self._pages.lend(skipped + length).data
+        started = time.perf_counter()
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+            try:
+                got = os.preadv(descriptor, [pages], offset - skipped)
+            finally:
+                os.close(descriptor)
+        except OSError:  # not on this file system; or a fault, which the ordinary read explains
+            return None
+        self._pace.note(got, started)
+        return pages[skipped:got][:length]
+
+
+_writing: dict[int, _Pace] = defaultdict(partial(_Pace, _FAST_WRITES))  # by device
+
+
+def write(descriptor: int, pages: np.ndarray) -> int:
+    """Write whole pages at a page's start in a file. Returns how many bytes went.
+
+    None do if this disk has proved slow, or takes no such writes.
+    """
+    if len(pages) < _SMALLEST or not hasattr(os, "O_DIRECT"):
+        return 0
+    if not (pace := _writing[os.fstat(descriptor).st_dev]).is_fast:
+        return 0
+    import fcntl  # Windows has none
+
+    flags, started = fcntl.fcntl(descriptor, fcntl.F_GETFL), time.perf_counter()
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        written = os.write(descriptor, pages.data)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    pace.note(written, started)
+    return written
+
+
+def _huge_pages(size: int) -> memoryview:
+    """Into these, a virtual disk can read five times as fast."""
+    # Checksums take a read just past a huge page. Small pages serve for that, and cost less.
+    size = -(-max(1, size - _SPILL) // _HUGE_PAGE) * _HUGE_PAGE + _SPILL
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    memory = mmap.mmap(-1, _HUGE_PAGE + size, **private)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(memory)[start : start + size]
