@@ -137,6 +137,7 @@ class Recording:
             buffer = self._free_buffer(weights)
             if buffer is not None:
                 parts["weights"] = buffer.fill(weights)
+            del weights  # freeing many views takes a while, and longer with the writer at work
             written = self._line.submit(lambda: _draft(writer, parts, staged))
             if buffer is None:
                 written.wait()
