@@ -32,14 +32,14 @@ def bare_loop(
     Sums are in float32 wherever ours can be, but with no check that they are exact, and no care
     for rounding twice. Without `keep`, the result's memory is never touched.
     """
-    step = _READ_BYTES // dtype.itemsize
+    step = (_READ_BYTES if len(packs) == 2 else _READ_BYTES // 2) // dtype.itemsize
     first, *_ = [(pack / "zarr.json").read_bytes() for pack in packs]
     shapes = json.loads(first)["attributes"]["shapes"]
     sizes = {shard.name: shard.stat().st_size // dtype.itemsize for shard in packs[0].glob("c.*")}
     result = np.empty(sum(sizes.values()), dtype)
     shards = zip(sizes, np.split(result, np.cumsum([*sizes.values()])), strict=False)
-    # Two steps at a time, so that threads seldom meet in one page of the result.
-    jobs = iter([(n, out, at) for n, out in shards for at in range(0, out.size, 2 * step)])
+    share = 2 * _READ_BYTES // dtype.itemsize  # so that threads seldom meet in a page of the result
+    jobs = iter([(n, out, at) for n, out in shards for at in range(0, out.size, share)])
 
     def work(thread: int) -> None:
         *buffers, discarded, sums, room = _working_memory(thread)
@@ -50,14 +50,14 @@ def bare_loop(
         def terms(name: str, at: int, size: int) -> Iterator[np.ndarray]:
             for pack, buffer in zip(packs, cycle(buffers)):
                 with _opened(f"{pack}/{name}", direct) as file:
-                    os.preadv(file.fileno(), [buffer], at * dtype.itemsize)
+                    os.preadv(file.fileno(), [buffer[: step * dtype.itemsize]], at * dtype.itemsize)
                 values = buffer.view(dtype)[:size]
                 crc32c(values.view(np.uint8))
                 yield values
 
         for name, out, start in jobs:
-            for at in range(start, min(out.size, start + 2 * step), step):
-                target = out[at : at + step] if keep else discarded[: out.size - at]
+            for at in range(start, min(out.size, start + share), step):
+                target = out[at : at + step] if keep else discarded[: min(step, out.size - at)]
                 if len(packs) == 2:
                     numkong.blend(*terms(name, at, target.size), alpha=0.5, beta=0.5, out=target)
                 else:

@@ -41,23 +41,21 @@ class _Pace:
         self._timed += nbytes
 
 
-class Pages:
-    """Memory that a disk can use directly. It is lent again once nothing refers to it."""
+_spare: dict[int, list[memoryview]] = defaultdict(list)  # by size
 
-    def __init__(self) -> None:
-        self._spare: list[memoryview] = []
 
-    def lend(self, size: int) -> np.ndarray:
-        """Bytes, rounded up to whole pages."""
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = _huge_pages(size)
-        if len(memory) < size:
-            memory = _huge_pages(size)
-        loan = np.frombuffer(memory, np.uint8, size + -size % PAGE)
-        weakref.finalize(loan, self._spare.append, memory)
-        return loan
+def lend(size: int) -> np.ndarray:
+    """Whole pages that a disk can use directly. They are lent again once nothing refers to them."""
+    # Checksums take a read just past a huge page. Small pages serve for that, and cost less.
+    room = -(-max(1, size - _SPILL) // _HUGE_PAGE) * _HUGE_PAGE + _SPILL
+    try:
+        memory = _spare[room].pop()
+    except IndexError:
+        memory = _huge_pages(room)
+    loan = np.frombuffer(memory, np.uint8, size + -size % PAGE)
+    # At exit it may still be in use, by a checkpoint that is being finished.
+    weakref.finalize(loan, _spare[room].append, memory).atexit = False
+    return loan
 
 
 def is_cold(path: str) -> bool:
@@ -78,14 +76,14 @@ class DirectReader:
     """For one disk. It gives way to the page cache if that disk proves slow."""
 
     def __init__(self) -> None:
-        self._pace, self._pages = _Pace(_FAST_READS), Pages()
+        self._pace = _Pace(_FAST_READS)
 
     def read(self, path: str, offset: int, length: int) -> memoryview | None:
         """A range of a file, or None if an ordinary read should be made instead."""
         if length < _SMALLEST or not self._pace.is_fast:
             return None
         skipped = offset % PAGE
-        pages = self._pages.lend(skipped + length).data
+        pages = lend(skipped + length).data
         started = time.perf_counter()
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -129,8 +127,6 @@ def write(descriptor: int, pages: np.ndarray) -> int:
 
 def _huge_pages(size: int) -> memoryview:
     """Into these, a virtual disk can read five times as fast."""
-    # Checksums take a read just past a huge page. Small pages serve for that, and cost less.
-    size = -(-max(1, size - _SPILL) // _HUGE_PAGE) * _HUGE_PAGE + _SPILL
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     memory = mmap.mmap(-1, _HUGE_PAGE + size, **private)
     start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE

@@ -17,7 +17,6 @@ from ckptstore.syncing import sync_file
 _WINDOW_BYTES = _SYNC_BYTES = 4 << 20
 _QUEUED = 2  # so that the disk has a window waiting when it finishes another
 _CACHED_BYTES = 16 << 20  # a small model costs little to cache, and gains most from it
-_pages = direct.Pages()
 
 
 @contextmanager
@@ -76,7 +75,7 @@ class _Gatherer:
 
     def __init__(self, put: Callable[[int, np.ndarray], None], writer: _Background) -> None:
         self._put, self._writer = put, writer
-        self._window = _pages.lend(_WINDOW_BYTES)
+        self._window = direct.lend(_WINDOW_BYTES)
         self._at = self._start = self._stop = 0  # places in the file
 
     def write(self, data: bytes | memoryview) -> int:
@@ -109,7 +108,7 @@ class _Gatherer:
 
     def _move(self) -> None:
         self._writer.start(self._put, self._start, self._held())
-        self._window = _pages.lend(_WINDOW_BYTES)
+        self._window = direct.lend(_WINDOW_BYTES)
         self._start = self._stop = self._at
 
     def _held(self) -> np.ndarray:

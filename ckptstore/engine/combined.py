@@ -150,7 +150,9 @@ class Averaged(Combined):
     def _limit(self, dtype: np.dtype) -> int:
         if self._reads_ahead:  # requests cost more than anything else
             return BLOCK_BYTES // dtype.itemsize
-        return _SUMMED_BYTES // max(2, dtype.itemsize)
+        # More than two need sums beside them in the cache.
+        nbytes = _SUMMED_BYTES if len(self.members) <= 2 or self.remote else _SUMMED_BYTES // 2
+        return nbytes // max(2, dtype.itemsize)
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         limit = self._limit(out.dtype)

@@ -144,6 +144,17 @@ def test_a_checkpoint_is_not_committed_if_a_direct_write_fails(store, monkeypatc
     assert [checkpoint.weights["w"][-1] for checkpoint in store.history("run")] == [2]
 
 
+def test_memory_in_use_is_not_lent_again_at_exit():
+    script = """
+import atexit
+atexit.register(lambda: print(np.shares_memory(held, direct.lend(1 << 20))))
+import numpy as np
+from ckptstore import direct
+held = direct.lend(1 << 20)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
 def test_a_large_checkpoint_is_written_while_the_interpreter_ends(store):
     script = """
 import atexit, sys, ckptstore, numpy as np
