@@ -5,6 +5,7 @@ a training run keeps there. A fast disk can simply be read again.
 """
 
 import errno
+import io
 import mmap
 import os
 import time
@@ -100,27 +101,27 @@ class DirectReader:
 _writing: dict[int, _Pace] = defaultdict(partial(_Pace, _FAST_WRITES))  # by device
 
 
-def write(descriptor: int, pages: np.ndarray) -> int:
+def write(file: io.FileIO, pages: np.ndarray) -> int:
     """Write whole pages at a page's start in a file. Returns how many bytes went.
 
     None do if this disk has proved slow, or takes no such writes.
     """
     if len(pages) < _SMALLEST or not hasattr(os, "O_DIRECT"):
         return 0
-    if not (pace := _writing[os.fstat(descriptor).st_dev]).is_fast:
+    if not (pace := _writing[os.fstat(file.fileno()).st_dev]).is_fast:
         return 0
     import fcntl  # Windows has none
 
-    flags, started = fcntl.fcntl(descriptor, fcntl.F_GETFL), time.perf_counter()
+    flags, started = fcntl.fcntl(file, fcntl.F_GETFL), time.perf_counter()
     try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-        written = os.write(descriptor, pages.data)
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
+        written = os.write(file.fileno(), pages.data)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         return 0
     finally:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+        fcntl.fcntl(file, fcntl.F_SETFL, flags)
     pace.note(written, started)
     return written
 

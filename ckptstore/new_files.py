@@ -1,13 +1,14 @@
 """Files that go to the disk while they are written, so that the final sync is short."""
 
+import _thread
 import io
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from queue import SimpleQueue
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -36,35 +37,66 @@ def write_synced(path: str, buffers: Sequence[bytes | memoryview]) -> None:
 
 @contextmanager
 def _gathering(raw: io.FileIO, cached: bool) -> Iterator["_Gatherer"]:
-    with _Background() as syncer, _Background() as writer:
+    with closing(_Background()) as syncer, closing(_Background()) as writer:
         file = _Gatherer(_Sink(raw, syncer, cached).put, writer)
         yield file
         file.finish()
         syncer.wait()
 
 
-class _Background(ThreadPoolExecutor):
-    """Jobs in order. The system reports a failed write only once, so none may go unheard."""
+class _Background:
+    """Jobs in order. The system reports a failed write only once, so none may go unheard.
+
+    Ctrl-C inside `threading` or a pool can leave a lock held, or a thread that nobody waits for
+    and that then writes to whichever file has the descriptor next.
+    """
 
     def __init__(self) -> None:
-        super().__init__(1, "ckptstore-file")
-        self._jobs: deque[Future[None]] = deque()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+        self._working, self._unheard = _thread.allocate_lock(), 0
+        self._started = self._closed = False
 
     @property
     def busy(self) -> bool:
-        return not all(job.done() for job in self._jobs)
+        return self._unheard > self._outcomes.qsize()
 
-    def start(self, function: Callable[..., None], *arguments: Any) -> None:
+    def start(self, job: Callable[[], None]) -> None:
+        if not self._started:
+            try:
+                _thread.start_new_thread(self._work, ())
+            except RuntimeError:  # the interpreter is ending, or may have no more threads
+                job()
+                return
+            self._started = True
         self.wait(_QUEUED - 1)
-        try:
-            self._jobs.append(self.submit(function, *arguments))
-        except RuntimeError:  # no thread starts once the interpreter is ending
-            self.wait()
-            function(*arguments)
+        self._jobs.put(job)
+        self._unheard += 1
 
     def wait(self, left: int = 0) -> None:
-        while len(self._jobs) > left:
-            self._jobs.popleft().result()
+        while self._unheard > left:
+            self._unheard -= 1
+            if error := self._outcomes.get():
+                raise error
+
+    def close(self) -> None:
+        """Wait for the job in hand, and drop the rest."""
+        self._closed = True
+        self._jobs.put(None)
+        with self._working:
+            pass
+
+    def _work(self) -> None:
+        for job in iter(self._jobs.get, None):
+            with self._working:
+                outcome = None
+                try:
+                    if not self._closed:
+                        job()
+                except Exception as error:
+                    outcome = error
+                del job  # so that its window can be lent again
+                self._outcomes.put(outcome)
 
 
 class _Gatherer:
@@ -107,7 +139,7 @@ class _Gatherer:
         self._put(self._start, self._held())
 
     def _move(self) -> None:
-        self._writer.start(self._put, self._start, self._held())
+        self._writer.start(partial(self._put, self._start, self._held()))
         self._window = direct.lend(_WINDOW_BYTES)
         self._start = self._stop = self._at
 
@@ -128,7 +160,7 @@ class _Sink:
             self._cache(data[:head])
             data = data[head:]
             pages = data[: len(data) - len(data) % direct.PAGE]
-            data = data[direct.write(self._raw.fileno(), pages) :]
+            data = data[direct.write(self._raw, pages) :]
         self._cache(data)
 
     def _cache(self, data: np.ndarray) -> None:
@@ -137,4 +169,4 @@ class _Sink:
             data = data[os.write(self._raw.fileno(), data.data) :]
         if self._unsynced >= _SYNC_BYTES and not self._syncer.busy:
             self._unsynced = 0
-            self._syncer.start(os.fsync, self._raw.fileno())
+            self._syncer.start(lambda: os.fsync(self._raw.fileno()))

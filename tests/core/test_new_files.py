@@ -6,6 +6,8 @@ import os
 import random
 import subprocess
 import sys
+import threading
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -142,6 +144,46 @@ def test_a_checkpoint_is_not_committed_if_a_direct_write_fails(store, monkeypatc
             run.flush()
         run.add({"w": np.full(6 << 20, 2, "f4")})
     assert [checkpoint.weights["w"][-1] for checkpoint in store.history("run")] == [2]
+
+
+def test_without_threads_a_file_is_whole_and_holds_few_windows(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(new_files._thread, "start_new_thread", refuse)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(direct, "_spare", defaultdict(list))
+    scribble(tmp_path / "file", 0, monkeypatch)
+    assert sum(map(len, direct._spare.values())) <= 2
+
+
+@pytest.mark.parametrize("line", range(1, 300, 4))
+def test_nothing_is_written_after_an_interrupt_on_any_line(tmp_path, monkeypatch, line):
+    write, ended, late, lines = os.write, [], [], iter(range(line))
+
+    def slowly(descriptor, data):
+        time.sleep(0.003)
+        late.extend(ended)
+        return write(descriptor, data)
+
+    def interrupt(frame, event, _):
+        if event == "line" and next(lines, None) is None:
+            time.sleep(0.001)  # for a write to get under way
+            raise KeyboardInterrupt
+        return interrupt
+
+    monkeypatch.setattr(new_files, "_WINDOW_BYTES", PAGE)
+    monkeypatch.setattr(os, "write", slowly)
+    tracer = sys.gettrace()
+    with pytest.raises(KeyboardInterrupt), new_file(tmp_path / "file") as file:
+        sys.settrace(interrupt)
+        try:
+            file.write(bytes(20 * PAGE))
+        finally:
+            sys.settrace(tracer)
+    ended.append(line)
+    time.sleep(0.01)
+    assert late == []
 
 
 def test_memory_in_use_is_not_lent_again_at_exit():
