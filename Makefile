@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# TensorFlow, h5py and NumKong have no builds for a later one.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test lint soak bench docs
