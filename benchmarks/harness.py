@@ -28,7 +28,7 @@ class Row:
     limit: str = ""
     """The least that the job can take here, and the ratio that this would give."""
 
-    def beside(self, times: Times, bare: str, *peers: str) -> "Row":
+    def beside(self, times: Times, bare: str, *peers: str) -> Row:
         best = against(self.job, self.case, times | {"ours": times[bare]}, None, *peers)
         return replace(self, limit=f"{best.ours} {bare}: {best.ratio:.2f}")
 

@@ -77,7 +77,7 @@ def _training(case: str, model: keras.Model, batch: tuple, folder: Path) -> Iter
             spent = _time_hooks(callback := callbacks[name]())
             model.fit(*batch, epochs=min(4, epochs), callbacks=[pause, callback], verbose=0)
             blocked[name].append(median(spent[1:]))
-        least["copy"].append(seconds(lambda: list(map(np.copyto, copies, arrays))))
+        least["copy"].append(seconds(lambda: list(map(np.copyto, copies, arrays, strict=True))))
         least["raw write"].append(seconds(lambda: raw_write(folder / "raw", arrays)))
         # No pause here: background work competes with the training for the processor.
         for name, make in callbacks.items():
@@ -180,7 +180,7 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
     for restore in contenders.values():
         model.set_weights([np.zeros_like(array) for array in arrays])
         restore()
-        assert all(map(np.array_equal, model.get_weights(), arrays))
+        assert all(map(np.array_equal, model.get_weights(), arrays, strict=True))
     job = "Restore into a Keras model"
     peers = against(job, case, times, 2, "load_weights", "Orbax")
     bare = against(job, case, times, 0.7, "raw read and assign")

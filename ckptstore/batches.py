@@ -31,11 +31,11 @@ class Batch(NamedTuple):
                 named[field] = part
         return named
 
-    def map(self, function: Callable[[Any], Any]) -> "Batch":
+    def map(self, function: Callable[[Any], Any]) -> Batch:
         """The same structure, with `function` applied to each array."""
         return _structured({name: function(array) for name, array in self.flat().items()})
 
-    def rows(self, rows: slice | np.ndarray) -> "Batch":
+    def rows(self, rows: slice | np.ndarray) -> Batch:
         return self.map(lambda array: array[rows])
 
 

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 BLOCK_BYTES = 4 << 20
-
-Key = TypeVar("Key")
 
 
 class Spec(NamedTuple):
@@ -137,7 +135,7 @@ def laid_on(
         at += array.size
 
 
-def grouped(block: Block, key_of: Callable[[str], Key]) -> dict[Key, list[Slice]]:
+def grouped[Key](block: Block, key_of: Callable[[str], Key]) -> dict[Key, list[Slice]]:
     """A block's slices by a key of their names, in the order that the keys first appear."""
     groups: dict[Key, list[Slice]] = {}
     for piece in block:

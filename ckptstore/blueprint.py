@@ -43,7 +43,7 @@ class Blueprint:
         return Arrays({name: np.frombuffer(data, np.uint8) for name, data in files.items()}, {})
 
     @classmethod
-    def from_tensors(cls, tensors: Tensors) -> "Blueprint":
+    def from_tensors(cls, tensors: Tensors) -> Blueprint:
         files = {name: array.tobytes() for name, array in tensors.load().items()}
         head = json.loads(files.pop(_HEAD))
         return cls(files={n.removeprefix("files/"): data for n, data in files.items()}, **head)

@@ -19,7 +19,7 @@ def connect(address: str) -> Iterator[Executor]:
         raise CkptError(f"that is not a scheduler's address. {remedy}")
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError):
+    except OSError, ValueError, TypeError, RuntimeError:
         raise CkptError(f"no Dask scheduler answers at {redact(address)}. {remedy}") from None
     with client:
         yield client.get_executor(pure=False)

@@ -61,7 +61,7 @@ class Data:
     def tensors(self) -> Tensors:
         """The arrays under the names that they would have in an `.npz`."""
         flat = join(self._batches).flat()
-        return Arrays(dict(map(_encoded, flat, flat.values())), {})
+        return Arrays(dict(map(_encoded, flat, flat.values(), strict=True)), {})
 
     @property
     def order(self) -> np.ndarray | slice:
@@ -74,7 +74,7 @@ class Data:
         if self._streamed:
             return self._by_content[1]
         arrays = Batch(self._batches[0].x).flat()
-        return Arrays(dict(map(_encoded, arrays, arrays.values())), {}).fingerprint()
+        return Arrays(dict(map(_encoded, arrays, arrays.values(), strict=True)), {}).fingerprint()
 
     @property
     def identity(self) -> str:
@@ -106,7 +106,7 @@ def open_data(source: Any) -> Data:
         return _open_path(fspath(source))
     if isinstance(source, Tensors):
         arrays = source.load()
-        return Data([from_flat(dict(map(_decoded, arrays, arrays.values())))])
+        return Data([from_flat(dict(map(_decoded, arrays, arrays.values(), strict=True)))])
     if in_memory(source):
         return Data([as_batch(source)])
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):

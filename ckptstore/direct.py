@@ -128,8 +128,7 @@ def write(file: io.FileIO, pages: np.ndarray) -> int:
 
 def _huge_pages(size: int) -> memoryview:
     """Into these, a virtual disk can read five times as fast."""
-    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-    memory = mmap.mmap(-1, _HUGE_PAGE + size, **private)
+    memory = mmap.mmap(-1, _HUGE_PAGE + size, access=mmap.ACCESS_COPY)  # private, on any system
     start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
     with suppress(OSError, AttributeError):
         memory.madvise(mmap.MADV_HUGEPAGE, start, size)

@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import inspect
 import sys
+from annotationlib import Format
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -54,3 +56,8 @@ def split_function(text: str) -> tuple[Path, str]:
     if not Path(file).is_file():
         raise CkptError(f"there is no file {file}.")
     return Path(file).resolve(), name
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name what is imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)

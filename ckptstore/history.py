@@ -31,7 +31,7 @@ class History(Sequence[Checkpoint]):
         self._whole = self  # a selection ranks as the history that it came from does
 
     @classmethod
-    def joined(cls, histories: Sequence["History"]) -> "History":
+    def joined(cls, histories: Sequence[History]) -> History:
         """Several histories as one, ranked as the first is."""
         first, *others = histories
         if not others:
@@ -81,7 +81,7 @@ class History(Sequence[Checkpoint]):
         latest = {c.run_id: c.validated_on for c in self if c.validated_on}
         return len(set(latest.values())) <= 1
 
-    def best(self, k: int = 1) -> "History":
+    def best(self, k: int = 1) -> History:
         """The k best, best first; the earlier wins a tie. NaN and missing values never rank."""
         scored = self._scored()
         if not scored:
@@ -105,7 +105,7 @@ class History(Sequence[Checkpoint]):
         count = self._available(k, len(scored), f" with {self.metric}")
         return self._select(checkpoint for _, checkpoint in scored[:count])
 
-    def last(self, k: int = 1) -> "History":
+    def last(self, k: int = 1) -> History:
         """The last k, in training order."""
         count = self._available(k, len(self), "")
         return self._select(sorted(self, key=lambda c: c.order)[len(self) - count :])
@@ -117,7 +117,7 @@ class History(Sequence[Checkpoint]):
         epoch: int | Container[int] | None = None,
         step: int | Container[int] | None = None,
         cycle: int | Container[int] | None = None,
-    ) -> "History":
+    ) -> History:
         """Those that pass every test: `where(epoch=range(10, 21))`, `where(lambda c: ...)`."""
         kept = filter(predicate, self)
         for field, wanted in {"epoch": epoch, "step": step, "cycle": cycle}.items():
@@ -126,15 +126,15 @@ class History(Sequence[Checkpoint]):
                 kept = filter(None, [c for c in kept if getattr(c, field) in values])
         return self._select(kept)
 
-    def by_run(self) -> list["History"]:
+    def by_run(self) -> list[History]:
         """One history for each run."""
         return self._group(lambda checkpoint: checkpoint.run_id)
 
-    def by_cycle(self) -> list["History"]:
+    def by_cycle(self) -> list[History]:
         """One history for each cycle of each run."""
         return self._group(lambda checkpoint: (checkpoint.run_id, checkpoint.cycle))
 
-    def by_validation(self) -> list["History"]:
+    def by_validation(self) -> list[History]:
         """Each run, split where a later fit took other validation data. The latest comes last."""
         return [part for run in self.by_run() for part in run._by_validation()]
 
@@ -145,7 +145,7 @@ class History(Sequence[Checkpoint]):
             row.update({k: v for k, v in row.pop("metrics").items() if row.get(k) is None})
         return rows
 
-    def _by_validation(self) -> list["History"]:
+    def _by_validation(self) -> list[History]:
         # Data that is sampled or augmented at random hashes anew each time that it is opened.
         # So a change counts only as a cycle starts, and not if every checkpoint brings one.
         hashed = sorted((c for c in self if c.validated_on), key=lambda c: c.order)
@@ -158,7 +158,7 @@ class History(Sequence[Checkpoint]):
         parts = self._group(lambda checkpoint: data[bisect(cycles, checkpoint.cycle)])
         return sorted(parts, key=lambda part: max(c.order for c in part))
 
-    def _on_latest_validation(self) -> "History":
+    def _on_latest_validation(self) -> History:
         if len({c.validated_on for c in self if c.validated_on}) < 2:
             return self
         kept: list[Checkpoint] = []
@@ -178,12 +178,12 @@ class History(Sequence[Checkpoint]):
             notice(f"asked for {k} checkpoints{which} and found {count}; using those.")
         return min(k, count)
 
-    def _select(self, checkpoints: Iterable[Checkpoint]) -> "History":
+    def _select(self, checkpoints: Iterable[Checkpoint]) -> History:
         selection = History(checkpoints, self._metric, self._mode)
         selection._whole = self._whole
         return selection
 
-    def _group(self, key: Callable[[Checkpoint], Hashable]) -> list["History"]:
+    def _group(self, key: Callable[[Checkpoint], Hashable]) -> list[History]:
         groups: dict[Hashable, list[Checkpoint]] = {}
         for checkpoint in self:
             groups.setdefault(key(checkpoint), []).append(checkpoint)
@@ -197,8 +197,8 @@ class History(Sequence[Checkpoint]):
     @overload
     def __getitem__(self, index: int) -> Checkpoint: ...
     @overload
-    def __getitem__(self, index: slice) -> "History": ...
-    def __getitem__(self, index: int | slice) -> "Checkpoint | History":
+    def __getitem__(self, index: slice) -> History: ...
+    def __getitem__(self, index: int | slice) -> Checkpoint | History:
         if isinstance(index, slice):
             return self._select(self._checkpoints[index])
         return self._checkpoints[index]

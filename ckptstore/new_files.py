@@ -36,7 +36,7 @@ def write_synced(path: str, buffers: Sequence[bytes | memoryview]) -> None:
 
 
 @contextmanager
-def _gathering(raw: io.FileIO, cached: bool) -> Iterator["_Gatherer"]:
+def _gathering(raw: io.FileIO, cached: bool) -> Iterator[_Gatherer]:
     with closing(_Background()) as syncer, closing(_Background()) as writer:
         file = _Gatherer(_Sink(raw, syncer, cached).put, writer)
         yield file

@@ -6,10 +6,6 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 # Memory bandwidth runs out at about four threads, and each one holds its own buffers.
@@ -20,13 +16,13 @@ REMOTE_THREADS = 8
 """For reading blocks over a network."""
 
 
-def ordered_map(
+def ordered_map[Item, Result](
     function: Callable[[Item], Result],
     items: Iterable[Item],
     workers: int = THREADS,
     executor: Executor | None = None,
     threads: int | None = None,
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Yield `function(item)` in order, with at most `workers + 1` results outstanding.
 
     They are computed on `executor`, or else on `threads` threads: by default, `workers`.
@@ -58,7 +54,7 @@ def ordered_map(
             yield pending.popleft().result()
 
 
-def for_each(function: Callable[[Item], object], items: Iterable[Item], workers: int) -> None:
+def for_each[Item](function: Callable[[Item], object], items: Iterable[Item], workers: int) -> None:
     """Call `function` on every item, concurrently. Of those that fail, the earliest is raised.
 
     No result is waited for, so each thread, this one too, takes another item as soon as it is free.

@@ -49,7 +49,7 @@ class Strategy:
     needs_data: bool
 
     @classmethod
-    def of(cls, function: Callable[..., Recipe], name: str, package: str = "") -> "Strategy":
+    def of(cls, function: Callable[..., Recipe], name: str, package: str = "") -> Strategy:
         parameters = list(inspect.signature(function, eval_str=True).parameters.values())
         if not parameters:
             raise CkptError("a strategy's first parameter is a History or a list of them")
@@ -168,7 +168,7 @@ def available() -> tuple[list[Strategy], dict[str, str]]:
     return loaded, broken
 
 
-def _load(name: str, points: Sequence["EntryPoint"]) -> Strategy:
+def _load(name: str, points: Sequence[EntryPoint]) -> Strategy:
     packages = [_name_of(point.dist) if point.dist else point.module for point in points]
     if len(points) > 1:
         raise CkptError(
@@ -186,18 +186,18 @@ def _load(name: str, points: Sequence["EntryPoint"]) -> Strategy:
 
 
 @lru_cache(maxsize=64)
-def _name_of(package: "Distribution") -> str:
+def _name_of(package: Distribution) -> str:
     return package.name  # which parses the package's whole description
 
 
-def _entry_points() -> dict[str, list["EntryPoint"]]:
+def _entry_points() -> dict[str, list[EntryPoint]]:
     # Scanning takes longer than averaging a small model. An install changes its folder's time.
     folders = filter(os.path.exists, sys.path)
     return _scan(tuple((folder, os.stat(folder).st_mtime_ns) for folder in folders))
 
 
 @lru_cache(maxsize=1)
-def _scan(folders: tuple[tuple[str, int], ...]) -> dict[str, list["EntryPoint"]]:
+def _scan(folders: tuple[tuple[str, int], ...]) -> dict[str, list[EntryPoint]]:
     from importlib.metadata import entry_points
 
     found: dict[str, list[EntryPoint]] = {}

@@ -68,7 +68,7 @@ class Store:
         command: Sequence[str] | None = None,
         strict: bool = True,
         ordered: bool = True,
-    ) -> "Recording":
+    ) -> Recording:
         """Open a run to add checkpoints to. A name that is in use gets a new run.
 
         resume   True continues the run of this name, if there is one; a checkpoint continues
@@ -216,7 +216,7 @@ class Store:
         recalibrate: Any = None,
         executor: Executor | None = None,
         **options: Any,
-    ) -> "Recipe":
+    ) -> Recipe:
         """Apply a strategy, with its own options such as `k=5`. The recipe it gives is lazy."""
         from ckptstore import registry
         from ckptstore.runtime import Runtime
@@ -242,7 +242,7 @@ class Store:
         recalibrate: Any = None,
         executor: Executor | None = None,
         **options: Any,
-    ) -> "Comparison":
+    ) -> Comparison:
         """Score every strategy that applies against the best single checkpoint."""
         from ckptstore.comparison import compare
         from ckptstore.runtime import Runtime
@@ -252,7 +252,7 @@ class Store:
         runtime = Runtime(model, task, outputs, batch_size, recalibrate, executor)
         return compare(history.by_run(), Holdout(history, data, runtime), test=test, **options)
 
-    def verify(self, run: Runs = None, *, repair: bool = False) -> "Verification":
+    def verify(self, run: Runs = None, *, repair: bool = False) -> Verification:
         """Check these runs, or the whole store. `repair` sets damaged checkpoints aside."""
         from ckptstore.archive.verify import verify
 
@@ -267,7 +267,7 @@ class Store:
         metric: str | None = None,
         mode: Mode | None = None,
         dry_run: bool = False,
-    ) -> "list[Pruning]":
+    ) -> list[Pruning]:
         """Delete the checkpoints that rules such as "best=5,last=2,every=10" do not keep."""
         from ckptstore.archive.prune import plan
         from ckptstore.retention import parse_rules
@@ -276,7 +276,7 @@ class Store:
         plans = [plan(self._archive, named, rules, metric, mode) for named in self._select(run)]
         return plans if dry_run else self.carry_out(plans)
 
-    def remove(self, run: str | Sequence[str], *, dry_run: bool = False) -> "list[Pruning]":
+    def remove(self, run: str | Sequence[str], *, dry_run: bool = False) -> list[Pruning]:
         """Delete whole runs."""
         from ckptstore.archive.prune import plan
 
@@ -287,7 +287,7 @@ class Store:
         plans = [plan(self._archive, named, None) for named in chosen]
         return plans if dry_run else self.carry_out(plans)
 
-    def carry_out(self, plans: "Sequence[Pruning]") -> "list[Pruning]":
+    def carry_out(self, plans: Sequence[Pruning]) -> list[Pruning]:
         """Delete exactly what a dry run of `prune` or `remove` listed."""
         from ckptstore.archive.prune import apply, sweep
 
@@ -295,7 +295,7 @@ class Store:
         sweep(self._archive)
         return done
 
-    def compact(self, run: Runs = None, *, abandoned: bool = False) -> "list[Compaction]":
+    def compact(self, run: Runs = None, *, abandoned: bool = False) -> list[Compaction]:
         """Recompress finished runs without loss.
 
         `abandoned` vouches that a run left open on another machine is no longer being written.
@@ -304,7 +304,7 @@ class Store:
 
         return [compact_if_idle(self._archive, named, abandoned) for named in self._select(run)]
 
-    def copy(self, *runs: str, to: "Location | Store", abandoned: bool = False) -> "list[Copy]":
+    def copy(self, *runs: str, to: Location | Store, abandoned: bool = False) -> list[Copy]:
         """Copy runs to another store, verified. Copying again adds only what is missing.
 
         `abandoned` vouches that no other machine is still recording these runs into the target.
@@ -336,7 +336,7 @@ class Store:
         return f"<Store {self.location}>"
 
 
-def open(location: "Location | Store | None" = None) -> Store:
+def open(location: Location | Store | None = None) -> Store:
     """The store at a folder or URL: by default $CKPT_STORE, or else ./ckpt-store."""
     return location if isinstance(location, Store) else Store(location)
 

@@ -82,7 +82,7 @@ class Tensors(Mapping[str, np.ndarray]):
         """A hash of every name, spec and value."""
         return fingerprint(self.specs, self.digests())
 
-    def load(self) -> "Buffered":
+    def load(self) -> Buffered:
         """Read everything into memory."""
         return Buffered(self.specs, self.aliases).fill(self)
 
@@ -189,7 +189,7 @@ class Buffered(Tensors):
         self._buffers = {dtype: np.empty(size, dtype) for dtype, size in sizes.items()}
         self._jobs: dict[int, list[tuple[Block, np.ndarray]]] = {}
 
-    def fill(self, source: Tensors) -> "Buffered":
+    def fill(self, source: Tensors) -> Buffered:
         if (ways := source._ways) not in self._jobs:
             self._jobs[ways] = [(block, self.stretch(block)) for block in plan(self.specs, ways)]
         source._read_all_into(self._jobs[ways])

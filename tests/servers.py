@@ -115,7 +115,7 @@ def _await_bucket(endpoint, server, log):
             for key in ("first", "second"):  # a new server holds up its second write for 15 s
                 client.put_object(Bucket=BUCKET, Key=key, Body=b"ready")
             return
-        except (BotoCoreError, ClientError):
+        except BotoCoreError, ClientError:
             time.sleep(0.2)
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from obstore.exceptions import (
     AlreadyExistsError,
@@ -22,8 +22,6 @@ from ckptstore.archive.clients import CREDENTIALS, Access, Address, Client
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError, require
 from ckptstore.tensors import hash_text
-
-Result = TypeVar("Result")
 
 SILENCE = timedelta(seconds=15)
 """How long a server may say nothing before the request is made again."""
@@ -164,7 +162,9 @@ class Bucket:
 
         return self._request("write to", create, len(body))
 
-    def _request(self, action: str, call: Callable[[Client], Result], upload: int = 0) -> Result:
+    def _request[Result](
+        self, action: str, call: Callable[[Client], Result], upload: int = 0
+    ) -> Result:
         """obstore would not retry a create that timed out, or a listing that was cut short."""
         client = self._client(upload > _LARGE)
         deadline, pause = None, FIRST_PAUSE
@@ -211,7 +211,7 @@ class Bucket:
             self._access = self._access or Access.find(self._address)
             return self._access
 
-    def _explain(self, action: str, failure: "_Failure") -> StorageError:
+    def _explain(self, action: str, failure: _Failure) -> StorageError:
         status, code = failure
         server = self._found().server or "the server"
         cause = f"{server} answered {status} {code}".strip()
@@ -248,7 +248,7 @@ class _Failure(NamedTuple):
     code: str
 
     @classmethod
-    def of(cls, error: Exception) -> "_Failure":
+    def of(cls, error: Exception) -> _Failure:
         """obstore gives the status only as text."""
         text = str(error)
         code = match[1] if (match := re.search(r"<Code>(\w{1,64})</Code>", text)) else ""

@@ -38,12 +38,12 @@ class Claim:
     """Earlier writers' packs that this one's first commit may name, which pruning must spare."""
 
     @classmethod
-    def mine(cls, purpose: Purpose, command: Sequence[str]) -> "Claim":
+    def mine(cls, purpose: Purpose, command: Sequence[str]) -> Claim:
         pid = os.getpid()
         return cls(purpose, command, platform.node(), _machine(), pid, _born(pid) or 0, time.time())
 
     @classmethod
-    def unknown(cls) -> "Claim":
+    def unknown(cls) -> Claim:
         """Stands in for a damaged claim."""
         return cls("recording", (), "", "", 0, 0, 0, after=-1)
 
@@ -69,7 +69,7 @@ class Claim:
         return seal(path, asdict(self))
 
     @classmethod
-    def decode(cls, path: str, document: bytes) -> "Claim":
+    def decode(cls, path: str, document: bytes) -> Claim:
         attributes = unseal(path, document)["attributes"]
         return cls(**{field.name: attributes[field.name] for field in fields(cls)})
 

@@ -32,7 +32,7 @@ class Address(NamedTuple):
     prefix: str
 
     @classmethod
-    def parse(cls, url: str) -> "Address":
+    def parse(cls, url: str) -> Address:
         """A URL that is refused is never repeated: it may hold a secret."""
         scheme, _, path = url.partition("://")
         scheme = scheme.lower()
@@ -68,7 +68,7 @@ class Access:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def find(cls, address: Address) -> "Access":
+    def find(cls, address: Address) -> Access:
         if address.scheme == "s3":
             return _aws(address)
         if address.scheme == "gs":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from ckptstore.blocks import Block
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import DamageError, PrunedError, StorageError, some
 from ckptstore.tensors import Tensors, hash_text
-
-Result = TypeVar("Result")
 
 
 def checkpoints(
@@ -73,7 +71,9 @@ class StoredContents:
     def part(self, name: str) -> Tensors | None:
         return StoredPart(self, name) if name in self._record.parts else None
 
-    def use(self, part: str, action: Callable[[Packed], Result], names: Iterable[str]) -> Result:
+    def use[Result](
+        self, part: str, action: Callable[[Packed], Result], names: Iterable[str]
+    ) -> Result:
         """Read from a part, following the checkpoint if a compaction has moved it meanwhile."""
         while True:
             record, parts = self._record, self._parts

@@ -64,7 +64,7 @@ def _tolerant(path: Path) -> Iterator[None]:
         yield
     except sqlite3.OperationalError:  # absent, empty, locked, read-only or on a full disk
         pass
-    except (sqlite3.Error, UnicodeError, MemoryError):  # damaged: start it afresh
+    except sqlite3.Error, UnicodeError, MemoryError:  # damaged: start it afresh
         with suppress(OSError):
             path.unlink()
             create(path)

@@ -58,7 +58,7 @@ def _layout(dtype_name: str, text: bytes) -> Layout:
 
 
 class Pack:
-    def __init__(self, shelf: "Shelf", name: str, document: bytes) -> None:
+    def __init__(self, shelf: Shelf, name: str, document: bytes) -> None:
         folder = f"{shelf.folder}/{name}"
         # The list of tensors is most of the document, and is the same from one epoch to the next.
         listed = slice(document.find(b',"names":'), document.rfind(b',"digests":'))
@@ -74,7 +74,7 @@ class Pack:
         self._shelf, self._base = shelf, attributes.get("base", [])
 
     @cached_property
-    def base(self) -> "Packed | None":
+    def base(self) -> Packed | None:
         """The tensors that this pack's numbers are added to."""
         return self._shelf.open(self._base) if self._base else None
 
@@ -82,7 +82,7 @@ class Pack:
         at = self.layout.numbers[name] * _DIGEST
         return self._digests[at : at + _DIGEST]
 
-    def below(self, block: Block) -> "Pack | None":
+    def below(self, block: Block) -> Pack | None:
         """The pack of the base that holds the whole block, if one does."""
         return None if self.base is None else self.base.sole_pack(block)
 

@@ -64,7 +64,7 @@ class Record:
         return seal(path, attributes)
 
     @classmethod
-    def decode(cls, path: str, document: bytes) -> "Record":
+    def decode(cls, path: str, document: bytes) -> Record:
         attributes = unseal(path, document)["attributes"]
         del attributes["ckptstore"], attributes["path"], attributes["checksum"]
         attributes["metrics"] = {k: _from_json(v) for k, v in attributes["metrics"].items()}

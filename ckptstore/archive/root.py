@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from ckptstore.archive import index
 from ckptstore.archive.claims import Claim
@@ -18,8 +18,6 @@ from ckptstore.archive.records import Record, current
 from ckptstore.archive.storage import DOCUMENT, Entry, Storage
 from ckptstore.errors import CkptError, DamageError, require
 from ckptstore.parallel import ordered_map
-
-Result = TypeVar("Result")
 
 ROOT_DOCUMENT = seal(ROOT, {})
 REPAIR = "Run `ckpt verify --repair` to set the damage aside."
@@ -90,7 +88,7 @@ class StoredRun:
         """Whether a process on this machine is writing it."""
         return self.state not in ("finished", "interrupted", "open")
 
-    def require_whole(self) -> "StoredRun":
+    def require_whole(self) -> StoredRun:
         if damaged := self.damaged:
             raise DamageError(f"run {self.name!r} has a damaged record: {damaged[0]}. {REPAIR}")
         return self
@@ -137,7 +135,7 @@ class Archive:
                 "Name one with --store, or make one with `ckpt record -- python train.py`."
             )
 
-    def requiring(self, read: Callable[[], Result]) -> Result:
+    def requiring[Result](self, read: Callable[[], Result]) -> Result:
         """`require`, then `read`. In a bucket they go together, which saves a round trip."""
         calls: list[Callable[[], Any]] = [self.require, read]
         together = self.storage.remote and not self._checked
@@ -163,11 +161,11 @@ class Archive:
             elif not self.storage.publish(folder, GROUP) and not self.storage.exists(key):
                 self.storage.put(key, [GROUP])  # an interrupted removal left it bare
 
-    def list(self, folder: str = RUNS) -> "Sequence[Listing]":
+    def list(self, folder: str = RUNS) -> Sequence[Listing]:
         """The runs in the whole store, under one name, or in one run's folder."""
         return listings(self.storage.documents(folder, 4 - folder.count("/")))
 
-    def read(self, folder: str = RUNS, *, indexed: bool = True) -> "Sequence[StoredRun]":
+    def read(self, folder: str = RUNS, *, indexed: bool = True) -> Sequence[StoredRun]:
         """Like `list`, with the documents read. Whatever deletes passes `indexed=False`."""
         found = self.list(folder)
         documents = self._fetch(folder, [e for x in found for e in x.documents], indexed)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, islice, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from ckptstore.archive.storage import Bytes, Storage
 from ckptstore.blocks import laid_on
 from ckptstore.errors import DamageError
 from ckptstore.parallel import THREADS, for_each, ordered_map
-
-Result = TypeVar("Result")
 
 # A read is rounded out to whole chunks, so they are small beside a block. A compressed chunk
 # is larger because each one carries its own tables.
@@ -53,7 +51,7 @@ class Shards:
         nbytes: int,
         stream: Iterable[memoryview],
         encode: Callable[[np.ndarray], bytes] | None,
-    ) -> "Shards":
+    ) -> Shards:
         """Write `nbytes` from the stream, compressed if there is an `encode`."""
         compressed = encode is not None
         chunk_bytes = _chunk_size(nbytes, compressed)
@@ -74,7 +72,7 @@ class Shards:
         return replace(shards, crcs=b"".join(trailers for trailers, _ in written), sizes=sizes)
 
     @classmethod
-    def from_metadata(cls, storage: Storage, folder: str, document: dict[str, Any]) -> "Shards":
+    def from_metadata(cls, storage: Storage, folder: str, document: dict[str, Any]) -> Shards:
         dtype = np.dtype(document["data_type"])
         [shard] = document["chunk_grid"]["configuration"]["chunk_shape"]
         [chunk] = document["codecs"][0]["configuration"]["chunk_shape"]
@@ -163,7 +161,7 @@ class Shards:
 
         for_each(check, self._batches(32), THREADS)
 
-    def copied(self, storage: Storage, folder: str) -> "Shards":
+    def copied(self, storage: Storage, folder: str) -> Shards:
         """Write these compressed chunks elsewhere, checked and as they are."""
         copy = replace(self, storage=storage, folder=folder)
         shards = self._batches(self.per_shard)
@@ -259,7 +257,7 @@ class Shards:
         if not matched or trailers != self.crcs[chunks.start * _CRC : chunks.stop * _CRC]:
             raise DamageError(f"{self._key(chunks.start)} fails its checksum")
 
-    def _ask(self, read: Callable[..., Result], chunk: int, *arguments: Any) -> Result:
+    def _ask[Result](self, read: Callable[..., Result], chunk: int, *arguments: Any) -> Result:
         """Read from the shard that holds a chunk."""
         try:
             return read(self._key(chunk), *arguments)

@@ -135,7 +135,7 @@ def _verify_run(
         if name.count("-") == 1:
             try:
                 read_cached(archive, f"{listing.cache_folder}/{name}").compute_digests()
-            except (DamageError, FileNotFoundError):
+            except DamageError, FileNotFoundError:
                 report.notes.append(
                     f"run {run.name!r} has damaged cached predictions, which will be made again."
                 )

@@ -19,8 +19,8 @@ from ckptstore.samples import identify, identify_rows, sampled_rows
 class TorchRecorder(SessionHolder):
     """Holds the `Fit` under way, on the process that records."""
 
-    _fit: "Fit | None" = None
-    _training: "tuple[Any, Callable[[], Fit]] | None" = None
+    _fit: Fit | None = None
+    _training: tuple[Any, Callable[[], Fit]] | None = None
     """The model, and what opens its run."""
     _failed_step: int | None = None
 
@@ -43,7 +43,7 @@ class TorchRecorder(SessionHolder):
         if training:
             self._finish(training[0], failing=failing)
 
-    def _opened(self, step: int) -> "Fit | None":
+    def _opened(self, step: int) -> Fit | None:
         """If the store fails as training starts, each checkpoint tries it again."""
         if self._training and not self._fit and step != self._failed_step:
             try:

@@ -1,7 +1,5 @@
 """A run's ranking metric, drawn in text."""
 
-from __future__ import annotations
-
 import math
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """`ckpt import`."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import click

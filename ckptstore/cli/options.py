@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,15 +14,13 @@ from ckptstore.notices import notice
 if TYPE_CHECKING:
     from ckptstore.store import Store
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 
 def say_which(names: list[str]) -> None:
     """For a command that was given no --run."""
     notice(f"using run{'s' * (len(names) > 1)} {', '.join(map(repr, names))}.")
 
 
-def _open_store(ctx: click.Context, param: click.Parameter, location: str | None) -> "Store":
+def _open_store(ctx: click.Context, param: click.Parameter, location: str | None) -> Store:
     return ckptstore.open(location)
 
 
@@ -34,7 +32,9 @@ def _connect(ctx: click.Context, param: click.Parameter, address: str | None) ->
     return ctx.with_resource(connect(address))
 
 
-def _all(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+def _all[Function: Callable[..., Any]](
+    *decorators: Callable[[Any], Any],
+) -> Callable[[Function], Function]:
     def apply(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)

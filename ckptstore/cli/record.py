@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     type=click.UNPROCESSED,
 )
 def command(
-    store: "Store",
+    store: Store,
     run: str | None,
     every: int | None,
     keep: str | None,

@@ -62,11 +62,11 @@ class StrategyCommand(click.Command):
         return super().invoke(ctx)
 
 
-def click_options(strategy: "Strategy") -> list[click.Option]:
+def click_options(strategy: Strategy) -> list[click.Option]:
     return [_click_option(option, strategy.name) for option in strategy.options.values()]
 
 
-def _click_option(option: "Option", strategy: str) -> click.Option:
+def _click_option(option: Option, strategy: str) -> click.Option:
     long = f"--{option.name.replace('_', '-')}"
     kind, settings = option.type, dict[str, Any]()
     if typing.get_origin(kind) in (list, tuple):

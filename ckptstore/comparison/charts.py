@@ -30,7 +30,7 @@ class _Axis:
     end: float
 
     @classmethod
-    def over(cls, values: Iterable[float], start: float, end: float) -> "_Axis":
+    def over(cls, values: Iterable[float], start: float, end: float) -> _Axis:
         values = list(values)
         low, high = min(values), max(values)
         margin = 0.04 * (high - low) or 0.05 * abs(high) or 1

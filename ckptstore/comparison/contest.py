@@ -120,7 +120,7 @@ class _Contest:
             for entry in self.entries:
                 try:
                     entry.terms = self._terms(entry)
-                except (DamageError, StorageError):
+                except DamageError, StorageError:
                     raise
                 except CkptError as error:
                     if entry is self.entries[0]:
@@ -190,7 +190,7 @@ class _Contest:
             signature = self._signature(recipe)
         except _NestedError:
             return
-        except (DamageError, StorageError):
+        except DamageError, StorageError:
             raise
         except CkptError as error:
             self.skipped.setdefault(name, str(error))

@@ -1,7 +1,5 @@
 """A comparison as one HTML page, with no scripts and nothing to fetch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from html import escape

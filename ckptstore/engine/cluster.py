@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from ckptstore.notices import notice
 from ckptstore.parallel import ordered_map
 from ckptstore.redaction import redact
 from ckptstore.tensors import Tensors
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _FEWEST_OUTSTANDING = 4
 _MOST_OUTSTANDING = 64  # finished results wait in this process's memory
@@ -44,7 +41,7 @@ def dumps(value: object) -> bytes:
         ) from error
 
 
-def on_workers(
+def on_workers[Item, Result](
     executor: Any, task: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
     """Yield `task(item)` in order, from an Executor or a Dask Client."""
@@ -71,7 +68,7 @@ def on_workers(
         for result in ordered_map(attend, tickets(), outstanding, executor):
             unanswered.popleft()
             yield result
-    except (PrunedError, DamageError):
+    except PrunedError, DamageError:
         # A worker without the store sees just what a pruning leaves. This machine can tell.
         task(unanswered[0])
         raise StorageError(
@@ -90,7 +87,7 @@ def on_workers(
         raise CkptError(f"the workers failed ({cause}). See their logs.") from error
 
 
-def _attend(_call: bytes, ticket: Callable[[], Result]) -> Result:
+def _attend[Result](_call: bytes, ticket: Callable[[], Result]) -> Result:
     return ticket()
 
 
@@ -100,7 +97,7 @@ class _OnDask(Executor):
     def __init__(self, executor: Any) -> None:
         self.client, self._options = executor._client, executor._kwargs
 
-    def submit(
+    def submit[Result](
         self, function: Callable[..., Result], /, *args: Any, **kwargs: Any
     ) -> Future[Result]:
         from asyncio import run_coroutine_threadsafe

@@ -223,7 +223,7 @@ def _share_a_chain(members: Sequence[Member]) -> bool:
     bases = [member.weights.bases for member in members]
     apart = [1 + len(own) for own in bases]
     steps = (max(1, len(before ^ own)) for before, own in pairwise(bases))
-    return 2 * (apart[0] + sum(map(min, steps, apart[1:]))) < sum(apart)
+    return 2 * (apart[0] + sum(map(min, steps, apart[1:], strict=True))) < sum(apart)
 
 
 def _fetch_now(weights: Tensors, block: Block, out: np.ndarray | None) -> Sequence[np.ndarray]:

@@ -59,8 +59,9 @@ def _traits(value: Any, seen: set[int]) -> Iterator[object]:
     elif isinstance(value, type):
         seen.add(id(value))
         yield value.__qualname__, _source_of(value)
-        for method in vars(value).values():  # a notebook's classes have no file
-            if isinstance(method, FunctionType):
+        for name, method in vars(value).items():  # a notebook's classes have no file
+            # The annotations' function holds the class's namespace, and with it addresses.
+            if isinstance(method, FunctionType) and not name.startswith("__annotate"):
                 yield from _traits(method, seen)
     elif isinstance(value, np.ndarray):  # its repr leaves out the middle
         yield value.shape, value.dtype, xxhash.xxh3_128_hexdigest(value.tobytes())

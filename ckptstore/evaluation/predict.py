@@ -88,7 +88,7 @@ class Predictor:
 
     def unlabelled(
         self, jobs: Sequence[Job], data: Data, known: Sequence[Head]
-    ) -> Generator[Predicted, None, None]:
+    ) -> Generator[Predicted]:
         """Each job's probabilities, or its values for regression."""
         for [outputs] in self.each(jobs, [data]):
             heads = find_heads(outputs.blueprint, self.runtime, outputs.arrays, known=known)

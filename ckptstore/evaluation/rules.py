@@ -44,7 +44,7 @@ class Tally:
 
     rule: str
     shares: tuple[float, ...]
-    nested: "tuple[Tally | None, ...]"
+    nested: tuple[Tally | None, ...]
     """For each member, its own tally if it is a vote too."""
     stacks: tuple[Stack | None, ...] = ()
     """For each output. One that had no labels to fit is averaged."""
@@ -59,7 +59,9 @@ class Tally:
             given.check_like(first)
             terms = [self._term(member, i, heads[i], p) for i, p in enumerate(given.arrays)]
             totals = [a + b for a, b in zip(totals, terms, strict=True)] if member else terms
-        return Predicted(heads, tuple(map(self._finish, range(len(heads)), heads, totals)))
+        return Predicted(
+            heads, tuple(map(self._finish, range(len(heads)), heads, totals, strict=True))
+        )
 
     @property
     def tie_break(self) -> float:

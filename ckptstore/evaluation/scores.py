@@ -29,7 +29,7 @@ class Target:
     @classmethod
     def checked(
         cls, head: Head, shape: tuple[int, ...], y: np.ndarray, weights: np.ndarray | None
-    ) -> "Target":
+    ) -> Target:
         if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
             found = "NaN or infinity" if y.dtype.kind == "f" else f"values such as {y.flat[0]!s}"
             raise CkptError(f"expected finite numbers as labels for {head.name!r}; found {found}.")
@@ -44,10 +44,10 @@ class Target:
     def loss_name(self) -> str:
         return "mse" if self.head.task == "regression" else "log_loss"
 
-    def without_padding(self, mask: np.ndarray | None) -> "Target":
+    def without_padding(self, mask: np.ndarray | None) -> Target:
         return self if mask is None else replace(self, weights=_weights(self.weights, mask))
 
-    def take(self, rows: np.ndarray | slice) -> "Target":
+    def take(self, rows: np.ndarray | slice) -> Target:
         return replace(self, y=self.y[rows], weights=self.weights[rows])
 
     def evidence(self, predictions: np.ndarray) -> np.ndarray:

@@ -67,12 +67,12 @@ class Predicted(NamedTuple):
     arrays: tuple[np.ndarray, ...]
 
     @classmethod
-    def of(cls, heads: tuple[Head, ...], outputs: Mapping[str, np.ndarray]) -> "Predicted":
+    def of(cls, heads: tuple[Head, ...], outputs: Mapping[str, np.ndarray]) -> Predicted:
         """From a model's own outputs."""
         with np.errstate(all="ignore"):
-            return cls(heads, tuple(map(Head.predictions, heads, outputs.values())))
+            return cls(heads, tuple(map(Head.predictions, heads, outputs.values(), strict=True)))
 
-    def check_like(self, other: "Predicted") -> None:
+    def check_like(self, other: Predicted) -> None:
         if self._form != other._form:
             raise NotApplicableError(
                 f"members must predict the same thing, but one gives {other._form} "

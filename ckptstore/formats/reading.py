@@ -35,7 +35,7 @@ class FileTensors(Tensors):
             raise ValueError(f"it holds tensor {name!r} twice")
         self.specs[name], self._readers[name] = spec, reader
 
-    def include(self, source: Tensors, rename: Callable[[str], str] = str) -> "FileTensors":
+    def include(self, source: Tensors, rename: Callable[[str], str] = str) -> FileTensors:
         """Add all of `source`."""
 
         def read(name: str, start: int, out: np.ndarray) -> None:

@@ -75,7 +75,7 @@ class Opaque:
 
     def __setitem__(self, key: Any, value: Any) -> None: ...
 
-    def __call__(self, *arguments: Any) -> "Opaque":
+    def __call__(self, *arguments: Any) -> Opaque:
         return self
 
     append = extend = add = __call__

@@ -42,7 +42,7 @@ def snapshot_boost(
     seed: int | None = None,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     verbose: int | str = "auto",
-) -> "Recipe":
+) -> Recipe:
     """Train a classifier in rounds that dwell on its mistakes, and vote with each round's best.
 
     `build` returns the model, compiled with `metrics=["accuracy"]`. Each round is one cycle of

@@ -31,7 +31,7 @@ class Ledger:
     folder: Path
 
     @classmethod
-    def inherited(cls) -> "Ledger | None":
+    def inherited(cls) -> Ledger | None:
         """The ledger of the `ckpt record` that started this process, if one did."""
         folder = os.environ.get(VARIABLE)
         return cls(Path(folder)) if folder else None

@@ -42,7 +42,7 @@ class _Run:
 class _Spell:
     """An open recording: one call of `fit`."""
 
-    session: "Session"
+    session: Session
     model: weakref.ref[Any]
     recording: Recording
     start: Checkpoint | None

@@ -20,13 +20,13 @@ from ckptstore.tables import html_table
 class Recipe(ABC):
     """Members and how to combine them. It reads nothing until it is used."""
 
-    members: "tuple[Checkpoint | Recipe, ...]"
+    members: tuple[Checkpoint | Recipe, ...]
     strategy: str | None = None
     options: Mapping[str, Any] = MappingProxyType({})
     runtime = Runtime()
 
     def __init__(
-        self, members: "Iterable[Checkpoint | Recipe]", coefficients: Iterable[float] | None = None
+        self, members: Iterable[Checkpoint | Recipe], coefficients: Iterable[float] | None = None
     ) -> None:
         self.members = tuple(members)
         if not self.members:

@@ -28,11 +28,10 @@ from ckptstore.tensors import Tensors, hash_text
 class Blend(Recipe):
     """One model, whose weights are computed from its members' as they are read."""
 
-    members: "tuple[Checkpoint | Blend, ...]"
-    _weights: Tensors | None = None
+    members: tuple[Checkpoint | Blend, ...]
 
     def __init__(
-        self, members: "Iterable[Checkpoint | Blend]", coefficients: Iterable[float] | None = None
+        self, members: Iterable[Checkpoint | Blend], coefficients: Iterable[float] | None = None
     ) -> None:
         super().__init__(members, coefficients)
         if not all(isinstance(member, Checkpoint | Blend) for member in self.members):
@@ -50,16 +49,9 @@ class Blend(Recipe):
     def blueprint(self) -> Blueprint:
         return self.latest.blueprint
 
-    @property
+    @cached_property
     def weights(self) -> Tensors:
         """A lazy mapping of NumPy arrays."""
-        # Python 3.11's cached_property has one lock for all instances. Recalibrating would hold
-        # it while it waits for an executor's threads, which need it for their own copies.
-        if self._weights is None:
-            self._weights = self._finished()
-        return self._weights
-
-    def _finished(self) -> Tensors:
         weights: Tensors = self._combined
         if self.runtime.executor is not None:
             weights = OnExecutor(weights, self.using(Runtime()), self.runtime.executor)
@@ -91,8 +83,7 @@ class Blend(Recipe):
 
     @cached_property
     def _combined(self) -> Combined:
-        # In a bucket each of these waits on the network, so they wait together. Nested blends
-        # stay on this thread: before Python 3.12, all instances share a cached_property's lock.
+        # In a bucket each of these waits on the network, so they wait together.
         remote = all(isinstance(m, Checkpoint) and m.contents.remote for m in self.members)
         openings: list[Callable[[], Any]] = [partial(_member, member) for member in self.members]
         openings.append(lambda: self.blueprint)
@@ -125,7 +116,7 @@ class Blend(Recipe):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave out what was computed, and the executor."""
-        computed = ("_weights", "blueprint", "_combined")
+        computed = ("weights", "blueprint", "_combined")
         state = {k: v for k, v in vars(self).items() if k not in computed}
         return state | {
             "runtime": replace(self.runtime, executor=None),
@@ -156,7 +147,7 @@ class Merge(Blend):
     """
 
     def __init__(
-        self, members: "Iterable[Checkpoint | Blend]", function: Callable[[np.ndarray], np.ndarray]
+        self, members: Iterable[Checkpoint | Blend], function: Callable[[np.ndarray], np.ndarray]
     ) -> None:
         super().__init__(members)
         if not callable(function):

@@ -53,7 +53,7 @@ class Holdout:
         """Predict these now, all at once if there is a cluster, ahead of asking for them."""
         self.scorer.prefetch(members)
 
-    def part(self, rows: Any = slice(None)) -> "Holdout":
+    def part(self, rows: Any = slice(None)) -> Holdout:
         """Some of the samples, by any NumPy index. It shares this holdout's predictions."""
         part = copy.copy(self)
         part.scorer = self.scorer.part(rows)

@@ -41,7 +41,7 @@ class Scorer:
         self._rows: np.ndarray | slice = slice(None)
         self._evidence: dict[Model, list[np.ndarray]] = {}
 
-    def part(self, rows: Any) -> "Scorer":
+    def part(self, rows: Any) -> Scorer:
         part = copy.copy(self)
         part._evidence, part.consulted, part._wholes = {}, False, (*self._wholes, self)
         if not isinstance(rows, slice) or rows != slice(None):
@@ -49,7 +49,7 @@ class Scorer:
             vars(part).pop("targets", None)
         return part
 
-    def on(self, source: Any) -> "Scorer":
+    def on(self, source: Any) -> Scorer:
         other = Scorer(self.history, source, self.runtime)
         other.cache = self.cache
         return other
@@ -72,7 +72,7 @@ class Scorer:
         """There are none until something has been predicted."""
         return {i: target.take(self._rows) for i, target in self.open().targets.items()}
 
-    def prefetch(self, members: Iterable[Member], *others: "Scorer") -> None:
+    def prefetch(self, members: Iterable[Member], *others: Scorer) -> None:
         models = [model for member in members for model in models_of(member)]
         self.cache.fill(models, [scorer.open() for scorer in (self, *others)])
 

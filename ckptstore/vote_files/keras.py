@@ -204,7 +204,7 @@ def _combined(graph: _Graph, tally: Tally, output: int, head: Head, each: list[N
         if head.task == "multiclass":
             joined = graph.layer("Concatenate", each)
             return graph.dense(joined, np.concatenate(list(stack.kernels)), stack.bias)
-        total = graph.layer("Add", list(map(graph.scaled, each, stack.kernels)))
+        total = graph.layer("Add", list(map(graph.scaled, each, stack.kernels, strict=True)))
         total = graph.scaled(total, 1, float(stack.bias))
         squash = "linear" if head.task == "regression" else "sigmoid"
         return graph.layer("Activation", total, activation=squash)
@@ -216,7 +216,7 @@ def _combined(graph: _Graph, tally: Tally, output: int, head: Head, each: list[N
             for part in (tally.tie_break, 1)
             for share in shares
         ]
-    total = graph.layer("Add", list(map(graph.scaled, each, shares)))
+    total = graph.layer("Add", list(map(graph.scaled, each, shares, strict=True)))
     if head.task == "regression":
         return total
     # In float32 the shares can add up to more than 1, and scikit-learn refuses such a probability.

@@ -31,7 +31,7 @@ def sent(tmp_path, monkeypatch):
     """The sizes of the writes that go round the page cache, to a disk that counts as fast."""
     try:
         os.close(os.open(tmp_path / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT))
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         pytest.skip("this file system cannot be written directly")
     write, sizes = os.write, []
 

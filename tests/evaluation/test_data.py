@@ -135,6 +135,20 @@ def test_a_factorys_key_follows_what_it_closes_over():
     assert function_key(factory("relu")) != function_key(factory("tanh"))
 
 
+def test_a_class_with_annotations_has_one_key_wherever_it_lies_in_memory():
+    def factory():
+        class Net:
+            width: int = 3
+
+            def forward(self):
+                return self.width
+
+        return Net
+
+    first, second = factory(), factory()
+    assert function_key(first) == function_key(second)
+
+
 def test_a_factorys_key_sees_the_middle_of_an_array():
     def factory(table):
         return lambda: table

@@ -199,6 +199,14 @@ def test_an_interpreter_without_ckptstore_is_named(ckpt, script, tmp_path, capfd
     assert capfd.readouterr().out == "trained\n"
 
 
+def test_an_older_python_is_not_told_to_install_what_it_cannot(ckpt, script, tmp_path, capfd):
+    venv.create(tmp_path / "bare", symlinks=True)
+    source = "import sys\nsys.version_info = (3, 13, 0)\nimport keras\nprint('trained')"
+    result = ckpt("record", "--", tmp_path / "bare/bin/python", script(source)[1], code=1)
+    assert "is Python 3.13, and ckptstore needs 3.14" in result.stderr
+    assert "pip" not in result.stderr and capfd.readouterr().out == "trained\n"
+
+
 @pytest.mark.parametrize(
     "options",
     [("--keep", "bets=3"), ("--store", "train.py/store"), ("--store", "."), ("--run", "")],

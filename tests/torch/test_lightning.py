@@ -317,17 +317,23 @@ class Configured(Scaled):
         super(Scaled, self).__init__()
         self.save_hyperparameters(config)
         self.layer = torch.nn.Linear(2, config["width"])
+
+class Annotated(Scaled):
+    def __init__(self, width: OnlyForTypeCheckers, scale=1.0):
+        super(Scaled, self).__init__()
+        self.hparams.update(width=width, scale=scale)
+        self.layer = torch.nn.Linear(2, width)
 """
 
 
-@pytest.mark.parametrize("name", ["Scaled", "Configured"])
+@pytest.mark.parametrize("name", ["Scaled", "Configured", "Annotated"])
 def test_a_class_is_built_with_the_recorded_hyperparameters(store, tmp_path, name):
     (tmp_path / "scaled.py").write_text(SCALED)
     factory = f"{tmp_path}/scaled.py:{name}"
     build, x = load_function(factory), np.ones((1, 2), "float32")
     for run, scale in (("number", 5.0), ("object", object())):
         settings = {"width": 3, "scale": scale}
-        model = build(**settings) if name == "Scaled" else build(settings)
+        model = build(settings) if name == "Configured" else build(**settings)
         with store.record(run) as recording:
             recording.add(model)
         recipe = store.ensemble("swa", run, k=1, model=factory)

@@ -210,7 +210,7 @@ def test_predictions_are_the_models_own_in_evaluation_mode(store):
 
 def test_several_inputs_and_outputs():
     class Pair(nn.Linear):
-        def forward(self, a, b):
+        def forward(self, a: OnlyForTypeCheckers, b):  # noqa: F821
             return {"sum": super().forward(a.add_(b)), "b": b.bfloat16()}
 
     runner = models.runner(models.capture(model := Pair(2, 1)).blueprint, lambda: model)

@@ -28,15 +28,24 @@ def _imported(framework: str) -> None:
     try:
         importlib.import_module("ckptstore.launch.child").attach(framework)
     except ImportError as error:
-        import shlex
-
-        remedy = os.environ["CKPT_RECORD_INSTALL"].replace("PYTHON", shlex.quote(sys.executable), 1)
-        _complain(
-            f"{sys.executable} cannot import ckptstore ({error}), so its training is not recorded. "
-            f"Run `{remedy}`."
-        )
+        _complain(_why_missing(error))
     except Exception as error:  # the script's own import must succeed
         _complain(f"training with {framework} is not recorded: {error}")
+
+
+def _why_missing(error: ImportError) -> str:
+    if sys.version_info < (3, 14):
+        return (
+            f"{sys.executable} is Python 3.{sys.version_info[1]}, and ckptstore needs 3.14, so its "
+            "training is not recorded. Train with 3.14, or save checkpoints and run `ckpt import`."
+        )
+    import shlex
+
+    remedy = os.environ["CKPT_RECORD_INSTALL"].replace("PYTHON", shlex.quote(sys.executable), 1)
+    return (
+        f"{sys.executable} cannot import ckptstore ({error}), so its training is not recorded. "
+        f"Run `{remedy}`."
+    )
 
 
 def _complain(message: str) -> None:

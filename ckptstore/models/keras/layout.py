@@ -28,7 +28,7 @@ class Layout:
         """Kept here by `capture`, so that it lasts until the model changes."""
 
     @classmethod
-    def of(cls, model: keras.Layer) -> "Layout":
+    def of(cls, model: keras.Layer) -> Layout:
         """The walk costs far more than a capture, so it is kept until the model changes."""
         if hasattr(model, "state_sync"):  # while JAX trains, the variables are empty
             model.state_sync()

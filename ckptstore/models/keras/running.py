@@ -26,7 +26,7 @@ from ckptstore.models.keras_files import uncompiled
 from ckptstore.tensors import Tensors
 
 
-def runner(blueprint: Blueprint, model: keras.Model | None) -> "KerasRunner":
+def runner(blueprint: Blueprint, model: keras.Model | None) -> KerasRunner:
     return KerasRunner(blueprint, model)
 
 

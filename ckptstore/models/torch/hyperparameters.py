@@ -7,6 +7,7 @@ import numpy as np
 
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, some
+from ckptstore.functions import signature_of
 from ckptstore.models.torch.live import native, to_torch
 from ckptstore.models.torch_state import tagged, unpack
 
@@ -14,7 +15,7 @@ from ckptstore.models.torch_state import tagged, unpack
 def arguments(kind: type, blueprint: Blueprint) -> dict[str, Any]:
     """The recorded hyperparameters that this class takes. Its defaults may be other values."""
     packed = blueprint.facts["hyperparameters"]
-    parameters = inspect.signature(kind).parameters
+    parameters = signature_of(kind).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     whole = blueprint.facts.get("hparams_name") or ""
     if whole in parameters and parameters[whole].kind is not inspect.Parameter.VAR_KEYWORD:

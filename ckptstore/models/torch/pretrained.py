@@ -102,7 +102,7 @@ def as_loaded(model: Any, saved: Mapping[str, torch.Tensor]) -> Mapping[str, tor
             dtype=model.dtype,
             output_loading_info=True,
         )
-    except (RuntimeError, ValueError, TypeError):
+    except RuntimeError, ValueError, TypeError:
         return saved
     return saved if any(report.values()) else twin.state_dict()
 

@@ -1,6 +1,5 @@
 """Running a module on NumPy batches, and recomputing its BatchNorm statistics."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ckptstore.batches import Batch
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, some
+from ckptstore.functions import signature_of
 from ckptstore.models import Inputs
 from ckptstore.models.torch import pretrained
 from ckptstore.models.torch.capturing import whole_module
@@ -22,7 +22,7 @@ from ckptstore.models.torch.loading import load
 from ckptstore.tensors import Tensors
 
 
-def runner(blueprint: Blueprint, model: Any | None) -> "TorchRunner":
+def runner(blueprint: Blueprint, model: Any | None) -> TorchRunner:
     if model is None:
         model = pretrained.rebuild(blueprint)
         if torch.accelerator.is_available():
@@ -114,7 +114,7 @@ class TorchRunner:
 
     def _takes(self, *args: Any, **kwargs: Any) -> bool:
         try:
-            inspect.signature(self.model.forward).bind(*args, **kwargs)
+            signature_of(self.model.forward).bind(*args, **kwargs)
         except TypeError:
             return False
         return True
