@@ -7,7 +7,8 @@ import pytest
 
 # VmHWM starts afresh with the program, where ru_maxrss starts from the parent's size.
 _PEAK = """
-import atexit, pathlib
+import atexit, os, pathlib
+os.sched_getaffinity = lambda _: range(64)  # each thread holds memory of its own
 from ckptstore.cli import main
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1]))
 main()

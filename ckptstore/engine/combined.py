@@ -21,7 +21,7 @@ from ckptstore.tensors import Tensors, hash_text
 # Of each member. With less, threads queue for the interpreter; with more, they overflow the cache.
 _SUMMED_BYTES = 2 << 20
 _MERGED_AT_ONCE = 1 << 17
-_MERGE_BYTES = 2 * BLOCK_BYTES
+_MERGE_BYTES = BLOCK_BYTES
 # From a bucket. Each read holds a block. With fewer threads than that, each goes on to another read
 # without waiting for the oldest; otherwise requests fall into waves, and the line idles in between.
 _READS_AHEAD, _READING_THREADS = 14, 10
@@ -148,10 +148,10 @@ class Averaged(Combined):
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
 
     def _limit(self, dtype: np.dtype) -> int:
-        if self._reads_ahead:  # requests cost more than anything else
-            return BLOCK_BYTES // dtype.itemsize
+        if self.remote:  # requests cost most, but a narrow type's sums take no less memory
+            return (BLOCK_BYTES if self._reads_ahead else _SUMMED_BYTES) // max(4, dtype.itemsize)
         # More than two need sums beside them in the cache.
-        nbytes = _SUMMED_BYTES if len(self.members) <= 2 or self.remote else _SUMMED_BYTES // 2
+        nbytes = _SUMMED_BYTES if len(self.members) <= 2 else _SUMMED_BYTES // 2
         return nbytes // max(2, dtype.itemsize)
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
@@ -178,8 +178,9 @@ class Merged(Combined):
         self._function = function
 
     def _limit(self, dtype: np.dtype) -> int:
-        # From a disk several threads hold this much each. From a bucket only one does.
-        held = _MERGE_BYTES * (2 if self._reads_ahead else 1)
+        # Several threads hold this much each, and a bucket's client takes memory too. When reading
+        # ahead, only one thread does.
+        held = _MERGE_BYTES * (4 if self._reads_ahead else 1 if self.remote else 2)
         return max(1024, held // (len(self.members) * dtype.itemsize))
 
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:

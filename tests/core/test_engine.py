@@ -143,7 +143,7 @@ def test_a_merge_that_gives_no_numbers_is_explained(store, dtype, value, message
 def test_memory_grows_with_neither_k_nor_the_model(store, tmp_path, monkeypatch, strategy):
     monkeypatch.setattr("ckptstore.blocks.BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(tensors, "BLOCK_BYTES", 1 << 17)
-    monkeypatch.setattr("ckptstore.engine.combined._MERGE_BYTES", 1 << 18)
+    monkeypatch.setattr("ckptstore.engine.combined._MERGE_BYTES", 1 << 17)
     record(store, "r", [{"w": np.full(1 << 22, n, np.float32)} for n in range(4)])
     recipe = store.ensemble(strategy)
     recipe.save(tmp_path / "warm.safetensors")

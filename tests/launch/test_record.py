@@ -99,7 +99,8 @@ WAIT = """
     def wait(epoch):
         if epoch == 2:
             print("ready", flush=True)
-            time.sleep(60)
+            for _ in range(60):  # Python holds back a signal that comes just as a sleep begins
+                time.sleep(1)
     keras.Model().fit(3, wait)
 """
 

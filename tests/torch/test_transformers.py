@@ -159,9 +159,11 @@ Trainer(model, arguments, collator, train_dataset=rows, eval_dataset=rows).train
 """
 
 
-def test_distilgpt2_from_ckpt_record_to_from_pretrained(ckpt, store, tmp_path):
-    from huggingface_hub import snapshot_download
+def test_distilgpt2_from_ckpt_record_to_from_pretrained(ckpt, store, tmp_path, monkeypatch):
+    from huggingface_hub import constants, snapshot_download
 
+    # The hub's client overflows on a timeout of years, which a mirror's settings may give.
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", min(constants.HF_HUB_ETAG_TIMEOUT, 300))
     try:
         snapshot_download(
             "distilbert/distilgpt2",
