@@ -15,7 +15,8 @@ import numpy as np
 from ckptstore import direct
 from ckptstore.syncing import sync_file
 
-_WINDOW_BYTES = _SYNC_BYTES = 4 << 20
+_WINDOW_BYTES = 4 << 20
+_SYNC_BYTES = 8 << 20
 _QUEUED = 2  # so that the disk has a window waiting when it finishes another
 _CACHED_BYTES = 16 << 20  # a small model costs little to cache, and gains most from it
 
@@ -148,13 +149,14 @@ class _Gatherer:
 
 
 class _Sink:
-    """Whole pages go straight to the disk if they can. The rest are cached, and synced early."""
+    """Whole pages go round the page cache if they can. Even those may wait in the disk's own."""
 
     def __init__(self, raw: io.FileIO, syncer: _Background, cached: bool) -> None:
         self._raw, self._syncer, self._cached, self._unsynced = raw, syncer, cached, 0
 
     def put(self, offset: int, data: np.ndarray) -> None:
         self._raw.seek(offset)
+        self._unsynced += len(data)
         if not self._cached:
             head = -offset % direct.PAGE
             self._cache(data[:head])
@@ -162,11 +164,10 @@ class _Sink:
             pages = data[: len(data) - len(data) % direct.PAGE]
             data = data[direct.write(self._raw, pages) :]
         self._cache(data)
-
-    def _cache(self, data: np.ndarray) -> None:
-        self._unsynced += len(data)
-        while len(data):  # any write may be short
-            data = data[os.write(self._raw.fileno(), data.data) :]
         if self._unsynced >= _SYNC_BYTES and not self._syncer.busy:
             self._unsynced = 0
             self._syncer.start(lambda: os.fsync(self._raw.fileno()))
+
+    def _cache(self, data: np.ndarray) -> None:
+        while len(data):  # any write may be short
+            data = data[os.write(self._raw.fileno(), data.data) :]

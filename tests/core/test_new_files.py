@@ -208,7 +208,8 @@ atexit.register(lambda: run.add({"w": np.arange(12 << 20, dtype="i4")}))
     np.testing.assert_array_equal(store.checkpoint("run:last").weights["w"], np.arange(12 << 20))
 
 
-def test_a_checkpoint_is_not_committed_if_only_an_early_sync_fails(store, monkeypatch):
+@pytest.mark.parametrize("size", [3 << 20, 6 << 20], ids=["cached", "direct"])
+def test_a_checkpoint_is_not_committed_if_only_an_early_sync_fails(store, monkeypatch, size):
     fsync, failed = os.fsync, []
 
     def fail_once(descriptor):
@@ -219,8 +220,8 @@ def test_a_checkpoint_is_not_committed_if_only_an_early_sync_fails(store, monkey
 
     monkeypatch.setattr(os, "fsync", fail_once)
     with store.record("run") as run:
-        run.add({"w": np.ones(3 << 20, "f4")})
+        run.add({"w": np.ones(size, "f4")})
         with pytest.raises(StorageError, match="Input/output error"):
             run.flush()
-        run.add({"w": np.full(3 << 20, 2, "f4")})
+        run.add({"w": np.full(size, 2, "f4")})
     assert [checkpoint.weights["w"][-1] for checkpoint in store.history("run")] == [2]
