@@ -4,15 +4,17 @@ Filling the cache takes more of the processor than averaging or recording does, 
 a training run keeps there. A fast disk can simply be read again.
 """
 
+import ctypes
 import errno
 import io
 import mmap
 import os
+import sys
 import time
 import weakref
 from collections import defaultdict
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -20,6 +22,7 @@ PAGE = max(4096, mmap.PAGESIZE)
 _HUGE_PAGE = 2 << 20
 _SPILL = 256 << 10
 _SMALLEST = 256 << 10
+_RWF_NOWAIT = 8
 _SAMPLE = 32 << 20
 # Bytes a second, to one thread. What is not cached as it is written must be read back from the
 # disk, so more is asked of a disk for writing.
@@ -61,16 +64,24 @@ def lend(size: int) -> np.ndarray:
 
 def is_cold(path: str) -> bool:
     """Whether a large file seems to be out of the page cache."""
+    if sys.platform != "linux":
+        return False
     with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
         if (size := os.fstat(file.fileno()).st_size) < _SMALLEST:
             return False
         # Asking fetches the page, so the next question must be about another.
         offset = PAGE + int.from_bytes(os.urandom(4)) % (size - PAGE)
-        try:
-            os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
-        except BlockingIOError:
-            return True
+        byte = ctypes.c_char()
+        vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+        got = _libc().preadv2(file.fileno(), vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT)
+        return bool(got < 0 and ctypes.get_errno() == errno.EAGAIN)
     return False
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    """Portable builds of Python, such as uv's, leave the flags out of `os.preadv`."""
+    return ctypes.CDLL(None, use_errno=True)
 
 
 class DirectReader:

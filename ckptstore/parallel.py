@@ -7,9 +7,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 # Memory bandwidth runs out at about four threads, and each one holds its own buffers.
-THREADS = min(_CORES or 1, 4)
+THREADS = min(os.process_cpu_count() or 1, 4)
 WAITING_THREADS = min(2 * THREADS, 4)
 """For work that also waits on a disk."""
 REMOTE_THREADS = 8

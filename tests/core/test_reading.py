@@ -1,6 +1,7 @@
 """The quick ways to read and check chunks give what the plain ones do."""
 
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -66,6 +67,22 @@ def test_a_cold_average_is_the_same_and_is_checked(store, cold, tmp_path):
         shard.write(b"oops")
     with pytest.raises(DamageError, match="fails its checksum"):
         Average(history).weights.load()
+
+
+@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="only Linux is read directly")
+def test_a_file_is_cold_once_it_has_left_the_page_cache(tmp_path):
+    kind = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip()
+    if kind not in ("ext2/ext3", "xfs", "btrfs"):
+        pytest.skip(f"{kind} may not tell what is cached")
+    with (tmp_path / "file").open("wb", buffering=0) as file:
+        file.write(bytes(1 << 20))
+        assert not direct.is_cold(file.name)
+        os.fsync(file.fileno())
+        guesses = []
+        for _ in range(5):  # a quick disk may answer while the question is being asked
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            guesses.append(direct.is_cold(file.name))
+    assert any(guesses)
 
 
 @pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="only Linux is read directly")
