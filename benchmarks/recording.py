@@ -1,10 +1,11 @@
 """Saving and restoring a Keras model, beside ModelCheckpoint, Orbax and raw files."""
 
+import gc
 import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -32,12 +33,12 @@ def orbax(folder: Path, background: bool) -> keras.callbacks.Callback:
 
 def rows(scratch: Path, names: list[str]) -> Iterator[Row]:
     for name in names:
-        yield from apart(_measure, name, scratch / "recording")
+        for job in (_training, _saving):
+            yield from apart(_measure, job, name, scratch / "recording")
 
 
-def _measure(name: str, folder: Path) -> list[Row]:
-    model, batch = build(name)
-    found = [*_training(str(MODELS[name]), model, batch, folder), *_saving(name, model, folder)]
+def _measure(job: Callable[..., Iterator[Row]], name: str, folder: Path) -> list[Row]:
+    found = list(job(name, folder))
     shutil.rmtree(folder)
     return found
 
@@ -50,11 +51,17 @@ def _is_slow(arrays: list[np.ndarray]) -> bool:
 def _empty(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
+    _settle()
+
+
+def _settle() -> None:
+    gc.collect()  # earlier turns leave whole copies of the model in garbage
     os.sync()
 
 
-def _training(case: str, model: keras.Model, batch: tuple, folder: Path) -> Iterator[Row]:
+def _training(name: str, folder: Path) -> Iterator[Row]:
     """Epochs of one step, and then a pause such as a GPU's work leaves the processor."""
+    case, (model, batch) = str(MODELS[name]), build(name)
     callbacks = {
         "nothing": keras.callbacks.Callback,
         "ours": lambda: Recorder(folder / "store"),
@@ -113,8 +120,10 @@ def _time_hooks(callback: keras.callbacks.Callback) -> list[float]:
     return spent
 
 
-def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
+def _saving(name: str, folder: Path) -> Iterator[Row]:
     case, large = str(MODELS[name]), MODELS[name].nbytes >= 1e8
+    model, batch = build(name)
+    model.fit(*batch, verbose=0)
     _empty(folder)
     store, saver = ckptstore.open(folder / "store"), orbax(folder / "orbax", background=False)
     saver.set_model(model)
@@ -125,7 +134,7 @@ def _saving(name: str, model: keras.Model, folder: Path) -> Iterator[Row]:
             for variable in model.weights:
                 variable.assign(variable + 1e-3)
             arrays[:] = model.get_weights()
-        os.sync()
+        _settle()
 
     def with_orbax() -> None:
         saver.on_epoch_end(step := next(steps))
