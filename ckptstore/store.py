@@ -1,5 +1,8 @@
 """The facade: whatever the command line does, as methods of one object."""
 
+# Or `inspect.signature` would fail on the names that only a type checker imports.
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Sequence

@@ -1,5 +1,8 @@
 """Snapshot boosting, after Zhang et al. (2020)."""
 
+# Or `inspect.signature` would fail on the names that only a type checker imports.
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
