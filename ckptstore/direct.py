@@ -18,8 +18,9 @@ from functools import cache, partial
 
 import numpy as np
 
+from ckptstore.alignment import HUGE_PAGE
+
 PAGE = max(4096, mmap.PAGESIZE)
-_HUGE_PAGE = 2 << 20
 _SPILL = 256 << 10
 _SMALLEST = 256 << 10
 _RWF_NOWAIT = 8
@@ -51,7 +52,7 @@ _spare: dict[int, list[memoryview]] = defaultdict(list)  # by size
 def lend(size: int) -> np.ndarray:
     """Whole pages that a disk can use directly. They are lent again once nothing refers to them."""
     # Checksums take a read just past a huge page. Small pages serve for that, and cost less.
-    room = -(-max(1, size - _SPILL) // _HUGE_PAGE) * _HUGE_PAGE + _SPILL
+    room = -(-max(1, size - _SPILL) // HUGE_PAGE) * HUGE_PAGE + _SPILL
     try:
         memory = _spare[room].pop()
     except IndexError:
@@ -139,8 +140,8 @@ def write(file: io.FileIO, pages: np.ndarray) -> int:
 
 def _huge_pages(size: int) -> memoryview:
     """Into these, a virtual disk can read five times as fast."""
-    memory = mmap.mmap(-1, _HUGE_PAGE + size, access=mmap.ACCESS_COPY)  # private, on any system
-    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    memory = mmap.mmap(-1, HUGE_PAGE + size, access=mmap.ACCESS_COPY)  # private, on any system
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % HUGE_PAGE
     with suppress(OSError, AttributeError):
         memory.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memoryview(memory)[start : start + size]

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ckptstore.alignment import to_fill
 from ckptstore.blocks import BLOCK_BYTES, Block, Slice, Spec, length, plan, route, split, stretches
 from ckptstore.dtypes import storable
 from ckptstore.errors import CkptError, some
@@ -186,7 +187,7 @@ class Buffered(Tensors):
         for name, spec in specs.items():
             self._offsets[name] = sizes.get(spec.dtype, 0)
             sizes[spec.dtype] = self._offsets[name] + spec.size
-        self._buffers = {dtype: np.empty(size, dtype) for dtype, size in sizes.items()}
+        self._buffers = {dtype: to_fill(size, dtype) for dtype, size in sizes.items()}
         self._jobs: dict[int, list[tuple[Block, np.ndarray]]] = {}
 
     def fill(self, source: Tensors) -> Buffered:

@@ -168,8 +168,7 @@ class Packed(Tensors):
         if not pack or pack.shards.compressed or len(found := pack.layout.locate(block)) != 1:
             return super().borrow(block)
         [(start, _, count)], dtype = found, pack.layout.dtype
-        rows = pack.shards.borrow(start * dtype.itemsize, count * dtype.itemsize)
-        return [part.view(dtype) for part in rows]
+        return pack.shards.borrow(start * dtype.itemsize, count * dtype.itemsize, dtype)
 
     def sole_pack(self, block: Block) -> Pack | None:
         """The pack that holds the whole block, if one does."""

@@ -22,6 +22,7 @@ from ckptstore.parallel import THREADS, for_each, ordered_map
 # is larger because each one carries its own tables.
 _CHUNK_BYTES = {False: 128 << 10, True: 512 << 10}
 _SHARD_BYTES = 32 << 20
+_BYTE = np.dtype(np.uint8)
 _CRC = crcs.SIZE
 _CRC32C = {"name": "crc32c"}
 
@@ -127,22 +128,23 @@ class Shards:
             read(chunks, before, out[:count])
             out = out[count:]
 
-    def borrow(self, start: int, length: int) -> Iterator[np.ndarray]:
+    def borrow(self, start: int, length: int, dtype: np.dtype = _BYTE) -> list[np.ndarray]:
         """The same bytes, if they are not compressed, left where the storage put them."""
-        size = self.chunk_bytes
+        size, width, parts = self.chunk_bytes, dtype.itemsize, []
         for chunks, before, count in self._by_shard(start, length):
             data = self._read_range(chunks, *self._plain_range(chunks), self.cold)
-            rows = np.frombuffer(data, np.uint8).reshape(len(chunks), -1)
-            matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
-            self._check(chunks, rows[:, size:].tobytes(), matched)
+            trailers = data.cast("I")[size // _CRC :: size // _CRC + 1].tobytes()
+            self._check(chunks, trailers, crcs.are_sealed(data, size + _CRC))
+            rows = np.ndarray((len(chunks), size // width), dtype, data, 0, (size + _CRC, width))
             whole, last = divmod(before + count, size)
             first = 1 if before else 0
             if before:
-                yield rows[0, before : min(size, before + count)]
+                parts.append(rows[0, before // width : (before + count) // width])
             if whole > first:
-                yield rows[first:whole, :size]
+                parts.append(rows[first:whole])
             if last and whole >= first:
-                yield rows[whole, :last]
+                parts.append(rows[whole, : last // width])
+        return parts
 
     @cached_property
     def cold(self) -> bool:

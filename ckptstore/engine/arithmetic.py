@@ -39,6 +39,16 @@ class Mean:
     def _sums(self) -> np.ndarray:
         return aligned(self._size, wide_dtype(self._dtype))
 
+    @cached_property
+    def _second(self) -> np.ndarray:
+        return aligned(self._size, self._dtype)
+
+    def places(self, out: np.ndarray) -> Sequence[np.ndarray | None]:
+        """Where each term of the next mean is best read to, if that matters."""
+        if self._few and few.is_halfway(self._dtype, len(self._shares)):
+            return out, self._second[: out.size]
+        return [None] * len(self._shares)
+
     def store(self, out: np.ndarray, terms: Iterable[Term]) -> bool:
         """Fill `out`, and say whether it is finite."""
         if self._few and few.store_mean(out, terms := list(terms)):

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -157,10 +157,12 @@ class Averaged(Combined):
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         limit = self._limit(out.dtype)
         mean = Mean(out.dtype, min(limit, out.size), self._shares)
+        views = [member.weights for member in self.members]
         with np.errstate(over="ignore", invalid="ignore"):
             for part, where in cut(block, limit):
-                terms = (fetch(member.weights, part, None) for member in self.members)
-                if not mean.store(out[where], terms):
+                target = out[where]
+                terms = map(fetch, views, repeat(part), mean.places(target), strict=False)
+                if not mean.store(target, terms):
                     raise self._refuse(part, "the coefficients make it overflow")
 
 

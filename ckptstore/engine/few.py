@@ -14,7 +14,7 @@ MOST_TERMS = {2: 6, 4: 2}
 """By their width in bytes. Each thread holds them all at once."""
 
 _NOWHERE = np.empty(0, np.intp)
-_SUBNORMAL = np.array([1], np.uint32).view(np.float32)
+_SUBNORMAL = 5e-324
 
 
 def applies_to(dtype: np.dtype, count: int) -> bool:
@@ -22,13 +22,17 @@ def applies_to(dtype: np.dtype, count: int) -> bool:
     if not 2 <= count <= MOST_TERMS.get(dtype.itemsize, 0):
         return False
     # A library may have set the processor to take subnormal numbers as zero.
-    kept = _SUBNORMAL.astype(np.float64).astype(np.float32).view(np.uint32)[0]
-    return bool(kept) and (dtype.itemsize == 4 or halves.has_sound_kernels(dtype))
+    return 2 * _SUBNORMAL > 0 and (dtype.itemsize == 4 or halves.has_sound_kernels(dtype))
+
+
+def is_halfway(dtype: np.dtype, count: int) -> bool:
+    """Whether `store_mean` is quickest with flat terms, of which the first may be `out` itself."""
+    return dtype.itemsize == 2 and count == 2
 
 
 def store_mean(out: np.ndarray, terms: Sequence[Term]) -> bool:
     """False if the terms are not finite, or their sums might not be."""
-    if out.itemsize == 2 and len(terms) == 2:
+    if is_halfway(out.dtype, len(terms)):
         halves.halfway(out, *terms)
         return all_finite(out)
     if len({tuple(array.shape for array in term) for term in terms}) > 1:

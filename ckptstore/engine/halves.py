@@ -39,12 +39,12 @@ def has_sound_kernels(dtype: np.dtype) -> bool:
     not_finite = np.array([[infinity, infinity, 0x7FFF], [1, 0x8000 | infinity, 1]], np.uint16)
     pairs = np.hstack([not_finite, [some, some + 1], [some, some[::-1] | 0x8000]])
     first, second = np.hstack([pairs, pairs ^ 0x8000]).view(dtype)
-    narrowed, halved = np.empty((2, first.size), dtype)
+    narrowed, halved = np.empty_like(first), first.copy()
     with np.errstate(all="ignore"):
         singles = first.astype(np.float32)
         means = singles / 2 + second.astype(np.float32) / 2
         narrow_into(narrowed, means)
-        halfway(halved, [first], [second])
+        halfway(halved, [halved], [second])
         found = [widen_into([first], np.empty(first.size + 1, np.int32)), narrowed, halved]
         expected = [singles, *[means.astype(dtype)] * 2]
         return np.array_equal(np.array(found, "f4"), np.array(expected, "f4"), equal_nan=True)
@@ -86,9 +86,10 @@ def halfway(out: np.ndarray, first: Term, second: Term) -> None:
     """The mean of two. Rounding to float32 first changes nothing, as it has over twice the bits."""
     import numkong
 
-    rows = scratch_words(out.size).view(np.uint16).reshape(2, -1)
-    for row, term in zip(rows, (first, second), strict=True):
-        for target, values in laid_on(row, term):
-            np.copyto(target, values.view(np.uint16))
-    one, other = rows.view(out.dtype)
-    numkong.blend(one, other, alpha=0.5, beta=0.5, out=out)
+    numkong.blend(_flat(first), _flat(second), alpha=0.5, beta=0.5, out=out)
+
+
+def _flat(term: Term) -> np.ndarray:
+    if len(term) == 1 and term[0].ndim == 1 and term[0].flags.carray:
+        return term[0]
+    return np.concatenate([array.view(np.uint16) for array in term], axis=None).view(term[0].dtype)

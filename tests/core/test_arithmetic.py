@@ -194,6 +194,16 @@ def test_every_16_bit_value_has_the_right_mean_with_others(dtype):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+@pytest.mark.parametrize("size", [*range(1, 34, 4), 3_000_001])
+def test_a_mean_of_means_is_right_though_each_is_made_in_place(store, dtype, size):
+    rows = np.random.default_rng(size).normal(size=(5, size)).astype(dtype)
+    history = list(record(store, "r", [{"w": row} for row in rows]))
+    found = Average([Average(history[:2]), Average(history[2:])]).weights
+    means = [rounded(some.astype("f8").mean(axis=0), dtype) for some in (rows[:2], rows[2:])]
+    assert_same_bits(found, {"w": rounded(np.array(means, "f8").mean(axis=0), dtype)})
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_nan_with_any_payload_is_rounded_to_nan(dtype):
     for bits in (0x7FF8 << 48, (1 << 63) - 1, (1 << 64) - 1, (0x7FF << 52) + 1):
