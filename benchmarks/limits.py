@@ -15,6 +15,7 @@ import numpy as np
 from crc32c import crc32c
 
 from benchmarks.harness import files_under, sync
+from ckptstore.alignment import to_fill
 from ckptstore.engine import halves
 from ckptstore.engine.few import MOST_TERMS
 from ckptstore.new_files import new_file
@@ -36,7 +37,7 @@ def bare_loop(
     first, *_ = [(pack / "zarr.json").read_bytes() for pack in packs]
     shapes = json.loads(first)["attributes"]["shapes"]
     sizes = {shard.name: shard.stat().st_size // dtype.itemsize for shard in packs[0].glob("c.*")}
-    result = np.empty(sum(sizes.values()), dtype)
+    result = to_fill(sum(sizes.values()), dtype)
     shards = zip(sizes, np.split(result, np.cumsum([*sizes.values()])), strict=False)
     share = 2 * _READ_BYTES // dtype.itemsize  # so that threads seldom meet in a page of the result
     jobs = iter([(n, out, at) for n, out in shards for at in range(0, out.size, share)])

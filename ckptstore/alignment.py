@@ -18,8 +18,7 @@ def aligned(count: int, dtype: np.dtype, boundary: int = _CACHE_LINE) -> np.ndar
 def to_fill(count: int, dtype: np.dtype) -> np.ndarray:
     """An empty flat array for threads to fill, a block each.
 
-    Were two blocks to share a huge page, both threads might clear one, and the other thread's
-    cache would hold it.
+    A large one starts on a huge page, as its blocks then do, so that no two threads fault on one.
     """
     is_large = count * dtype.itemsize >= 4 * HUGE_PAGE
     return aligned(count, dtype, HUGE_PAGE if is_large else _CACHE_LINE)
