@@ -12,6 +12,7 @@ import ckptstore
 from ckptstore import Average, DamageError, Merge, direct, tensors
 from ckptstore.archive import crcs, shards
 from ckptstore.archive.folder import Folder
+from ckptstore.blocks import Slice
 from tests.core.helpers import record
 
 
@@ -55,6 +56,16 @@ def test_memory_is_not_lent_again_while_any_view_of_it_lives(tmp_path):
         if number % 2:
             kept[number] = np.frombuffer(data, "u1").reshape(4, -1)[1:, :8].view("u1")
     assert all((values == number).all() for number, values in kept.items())
+
+
+def test_borrowed_values_outlast_later_cold_reads(store, cold):
+    size = 1 << 17
+    values = np.arange(6 * size, dtype=np.float32)
+    weights = record(store, "r", [{"w": values}])[0].weights
+    starts = range(5, 5 * size, size)
+    held = [weights.borrow([Slice("w", start, start + size)]) for start in starts]
+    found = np.concatenate([array for term in held for array in term], axis=None)
+    np.testing.assert_array_equal(found, values[5:][: 5 * size])
 
 
 def test_a_cold_average_is_the_same_and_is_checked(store, cold, tmp_path):
