@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from ckptstore.archive.storage import Bytes
 
 SIZE = 4
-_OF_SEALED = struct.pack("<I", 0x48674BC7)
+OF_SEALED = struct.pack("<I", 0x48674BC7)
 """The CRC of any bytes that end with their own CRC."""
 
 
@@ -26,11 +26,6 @@ def match(crcs: bytes, chunk_bytes: int, *spans: Bytes) -> bool:
     for span in filter(len, spans):
         found = _crc(span, found)
     return found == _joined(crcs, chunk_bytes)
-
-
-def are_sealed(data: Bytes, stored_bytes: int) -> bool:
-    """Whether each stretch of this length ends with the CRC of the rest of it."""
-    return _crc(data) == _joined(_OF_SEALED * (len(data) // stored_bytes), stored_bytes)
 
 
 @lru_cache(maxsize=64)

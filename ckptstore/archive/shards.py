@@ -22,7 +22,6 @@ from ckptstore.parallel import THREADS, for_each, ordered_map
 # is larger because each one carries its own tables.
 _CHUNK_BYTES = {False: 128 << 10, True: 512 << 10}
 _SHARD_BYTES = 32 << 20
-_BYTE = np.dtype(np.uint8)
 _CRC = crcs.SIZE
 _CRC32C = {"name": "crc32c"}
 
@@ -120,7 +119,8 @@ class Shards:
         """Fill `out` with the array's bytes from `start` on, checking every chunk touched."""
         # These arrive in memory of the storage's choosing. Others are read straight into `out`.
         if not self.compressed and (self.storage.remote or self.cold):
-            for target, part in laid_on(np.frombuffer(out, np.uint8), self.borrow(start, len(out))):
+            flat = np.frombuffer(out, np.uint8)
+            for target, part in laid_on(flat, self.borrow(start, len(out), flat.dtype)):
                 target[...] = part
             return
         read = self._read_compressed if self.compressed else self._read_plain
@@ -128,13 +128,14 @@ class Shards:
             read(chunks, before, out[:count])
             out = out[count:]
 
-    def borrow(self, start: int, length: int, dtype: np.dtype = _BYTE) -> list[np.ndarray]:
+    def borrow(self, start: int, length: int, dtype: np.dtype) -> list[np.ndarray]:
         """The same bytes, if they are not compressed, left where the storage put them."""
         size, width, parts = self.chunk_bytes, dtype.itemsize, []
         for chunks, before, count in self._by_shard(start, length):
             data = self._read_range(chunks, *self._plain_range(chunks), self.cold)
             trailers = data.cast("I")[size // _CRC :: size // _CRC + 1].tobytes()
-            self._check(chunks, trailers, crcs.are_sealed(data, size + _CRC))
+            matched = crcs.match(crcs.OF_SEALED * len(chunks), size + _CRC, data)
+            self._check(chunks, trailers, matched)
             rows = np.ndarray((len(chunks), size // width), dtype, data, 0, (size + _CRC, width))
             whole, last = divmod(before + count, size)
             first = 1 if before else 0
