@@ -22,6 +22,10 @@ CREDENTIALS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
 }
 _CLIENTS: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
+_SERVERS = {
+    "gs": ["GOOGLE_BASE_URL"],
+    "az": ["AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"],
+}
 # botocore renews keys that have under ten minutes left, so those it gives last at least this long.
 _LEASE = timedelta(minutes=9)
 
@@ -71,11 +75,9 @@ class Access:
     def find(cls, address: Address) -> Access:
         if address.scheme == "s3":
             return _aws(address)
-        if address.scheme == "gs":
-            return cls(address, "")
-        endpoint = os.environ.get("AZURE_STORAGE_ENDPOINT", "")
-        server = redact(endpoint) or os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")
-        return cls(address, server, options={"allow_http": True} if "http://" in endpoint else {})
+        named = [os.environ.get(variable) for variable in _SERVERS[address.scheme]]
+        server = redact(next(filter(None, named), ""))
+        return cls(address, server, options={"allow_http": True} if "http://" in server else {})
 
     def client(self, **timeouts: timedelta) -> Client:
         """A client that tries each request once."""
@@ -172,5 +174,5 @@ def _lease(credentials: Any) -> dict[str, Any]:
 
 
 def _misconfigured(address: Address, error: Exception) -> StorageError:
-    cause = redact(str(error).partition("\n")[0]).rstrip(".")
+    cause = redact(str(error)).partition("\n")[0].rstrip(".")
     return StorageError(f"cannot open {address}: {cause}. Check {CREDENTIALS[address.scheme]}.")

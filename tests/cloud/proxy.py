@@ -38,6 +38,8 @@ class Proxy(ThreadingHTTPServer):
     "lie"           pass it on, and answer 500
     "mute"          pass it on, and say nothing until the client gives up
     "overwrite"     pass it on, and report success even if its condition failed
+
+    `translate(request)` gives the headers that it is passed on with.
     """
 
     request_queue_size = 256
@@ -47,6 +49,7 @@ class Proxy(ThreadingHTTPServer):
         self.upstream, self.delay = urlsplit(upstream).netloc, delay
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.spoil = lambda request: None
+        self.translate = lambda request: request.headers
         self.requests = []
         self.lock = threading.Condition()
         self.busy = 0
@@ -76,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         size = int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(size)
         headers = {k.lower(): v for k, v in self.headers.items() if k.lower() != "expect"}
-        request = Request(self.command, self.path, dict(headers), size)
+        request = Request(self.command, self.path, headers, size)
         with self.server.lock:
             self.server.requests.append(request)
             request.fault = fault = self.server.spoil(request) if len(body) == size else "drop"
@@ -85,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(*fault)
         if fault in ("drop", "stall"):
             return self.hang_up(wait=fault == "stall")
-        self.upstream.request(self.command, self.path, body or None, headers)
+        self.upstream.request(self.command, self.path, body or None, self.server.translate(request))
         with self.upstream.getresponse() as answer:
             if fault == "overwrite" and answer.status == 412:
                 answer.status, answer.headers["ETag"] = 200, '"overwritten"'
