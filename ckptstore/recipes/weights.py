@@ -17,6 +17,7 @@ from ckptstore.checkpoint import Checkpoint
 from ckptstore.engine.checks import check_common_origin, varying_tensors
 from ckptstore.engine.cluster import OnExecutor
 from ckptstore.engine.combined import Averaged, Combined, Member, Merged
+from ckptstore.engine.spectral import with_own_vectors
 from ckptstore.errors import CkptError, NotApplicableError
 from ckptstore.formats.base import SavedModel
 from ckptstore.parallel import ordered_map
@@ -55,6 +56,7 @@ class Blend(Recipe):
         weights: Tensors = self._combined
         if self.runtime.executor is not None:
             weights = OnExecutor(weights, self.using(Runtime()), self.runtime.executor)
+        weights = with_own_vectors(weights, [checkpoint for checkpoint, _ in self.checkpoints])
         if self.runtime.recalibrate is None:
             return weights
         from ckptstore.evaluation.predict import Predictor

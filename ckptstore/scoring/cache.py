@@ -18,6 +18,7 @@ from ckptstore.tensors import Arrays, Tensors, hash_text
 
 _MEMORY_BYTES = 1 << 30
 _ABOUT, _MASK = "about", "mask-"
+_REVISION = 2  # goes up whenever the same key would come to mean other outputs
 
 
 class PredictionCache:
@@ -80,7 +81,7 @@ class PredictionCache:
 
     def _entry(self, model: Model, data: Labelled) -> str:
         labels = data.label_digest if self._architecture(model) in self._reading_labels else None
-        return hash_text("outputs", self.key(model), self._factory, data.data.digest, labels)
+        return hash_text(_REVISION, self.key(model), self._factory, data.data.digest, labels)
 
     def _recall(self, model: Model, data: Labelled) -> bool:
         if (self.key(model), data) in self._memory:
