@@ -144,7 +144,7 @@ class Store:
 
     def history(self, *runs: str, metric: str | None = None, mode: Mode | None = None) -> History:
         """The checkpoints of these runs or globs, or of the latest run. It reads no weights."""
-        return self._history(self._select(runs), metric, mode)
+        return self._history(self._select(runs or None), metric, mode)
 
     def checkpoint(
         self, reference: str, *, metric: str | None = None, mode: Mode | None = None
@@ -259,7 +259,7 @@ class Store:
         """Check these runs, or the whole store. `repair` sets damaged checkpoints aside."""
         from ckptstore.archive.verify import verify
 
-        folders = [named.run.listing.folder for named in self._select(run)] if run else None
+        folders = None if run is None else [x.run.listing.folder for x in self._select(run)]
         return verify(self._archive, folders, repair)
 
     def prune(
@@ -317,10 +317,13 @@ class Store:
         target = to if isinstance(to, Store) else Store(to)
         if target.location == self.location:
             raise CkptError(f"{self.location} is both source and target. Name another with --to.")
-        return [copy(self._archive, x, target._archive, abandoned) for x in self._select(runs)]
+        chosen = self._select(runs or None)
+        return [copy(self._archive, named, target._archive, abandoned) for named in chosen]
 
     def _select(self, runs: Runs, siblings: bool = False) -> list[catalog.Named]:
         patterns = [runs] if isinstance(runs, str) else list(runs or ())
+        if runs is not None and not patterns:  # as from a filter that matched nothing
+            raise CkptError("the list of runs is empty. Name a run, or leave the list out.")
         selected = catalog.select(self._archive, patterns)
         if siblings and not patterns:
             return catalog.siblings(self._archive, selected[0])

@@ -28,7 +28,7 @@ def command(store: Store, runs: tuple[str, ...], abandoned: bool, as_json: bool)
     Example:
       ckpt compact --run '*'
     """
-    results = store.compact(runs, abandoned=abandoned)
+    results = store.compact(runs or None, abandoned=abandoned)
     rows = [
         {
             "run": result.run,

@@ -82,7 +82,7 @@ def command(
       ckpt compare --data val.npz --test test.npz --report report.html -o winner.keras
     """
     settings |= {"k": ks} if ks else {}
-    comparison = store.compare(runs, strategies=strategies or None, **settings)
+    comparison = store.compare(runs or None, strategies=strategies or None, **settings)
     if not runs:
         shared.say_which([run[0].run for run in comparison.runs])
     for note in comparison.notes:

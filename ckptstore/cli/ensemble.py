@@ -43,7 +43,7 @@ def command(
     from ckptstore.cli import heap
 
     heap.share_between_threads()
-    recipe = store.ensemble(strategy, runs, **settings, **options)
+    recipe = store.ensemble(strategy, runs or None, **settings, **options)
     members = recipe.checkpoints
     if not runs:
         shared.say_which(list(dict.fromkeys(checkpoint.run for checkpoint, _ in members)))

@@ -63,7 +63,7 @@ def command(
     if output.resolve() in [Path(name).resolve() for name in (inputs, settings["data"]) if name]:
         raise click.BadParameter("that would overwrite the data.", param_hint="-o")
     data = open_data(inputs)
-    recipe: Any = store.ensemble(strategy, runs, **settings, **options)
+    recipe: Any = store.ensemble(strategy, runs or None, **settings, **options)
     if not runs:
         shared.say_which(list(dict.fromkeys(c.run for c, _ in recipe.checkpoints)))
     with replacing(output) as temporary:

@@ -48,7 +48,7 @@ def command(
     if keep is None:
         plans = store.remove(runs, dry_run=True)
     else:
-        plans = store.prune(keep, runs, metric=metric, mode=mode, dry_run=True)
+        plans = store.prune(keep, runs or None, metric=metric, mode=mode, dry_run=True)
     if not runs:
         shared.say_which([plan.run for plan in plans])
     text = text_table([row for plan in plans for row in plan.rows()]) + "\n"

@@ -33,7 +33,7 @@ def command(store: Store, runs: tuple[str, ...], repair: bool, as_json: bool) ->
     Example:
       ckpt verify --repair
     """
-    report = store.verify(runs, repair=repair)
+    report = store.verify(runs or None, repair=repair)
     lines = [*map(_line, report.damage), *(f"Note: {note}" for note in report.notes)]
     verdict = "no damage" if not report.damage else "damage repaired" if report.ok else "DAMAGED"
     lines.append(f"Checked {report.checkpoints} checkpoints: {verdict}.")

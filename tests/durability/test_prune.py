@@ -1,6 +1,7 @@
 """What the rules keep, and that nothing goes without being asked for."""
 
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -175,3 +176,15 @@ def test_keep_says_during_training_that_it_cannot_rank(store, capfd):
         run.flush()
         assert capfd.readouterr().err.count("--keep removed nothing") == 1
     assert len(store.history()) == 25
+
+
+def test_an_empty_list_of_runs_is_not_the_latest_run(store, full):
+    for job in (
+        store.compact,
+        store.verify,
+        partial(store.prune, "last=1"),
+        partial(store.ensemble, "cs"),
+    ):
+        with pytest.raises(CkptError, match="list of runs is empty"):
+            job([])
+    assert [checkpoint.epoch for checkpoint in store.history()] == EPOCHS
