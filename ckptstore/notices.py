@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 
 Advance = Callable[[int], object]
 Bar = Callable[[str, int], AbstractContextManager[Advance]]
@@ -30,19 +31,19 @@ def notice(message: str) -> None:
 def collected() -> Iterator[list[str]]:
     """Gather this thread's notices in a list instead of printing them."""
     messages: list[str] = []
-    token = _listener.set(messages.append)
-    try:
+    with _listener.set(messages.append):
         yield messages
-    finally:
-        _listener.reset(token)
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Pass on each of this thread's notices only the first time."""
+    with _listener.set(cache(_listener.get())):
+        yield
 
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Advance]:
     """Report long work. The command line draws the outermost one; the library is silent."""
-    with bar.get()(label, total) as advance:
-        token = bar.set(_no_bar)
-        try:
-            yield advance
-        finally:
-            bar.reset(token)
+    with bar.get()(label, total) as advance, bar.set(_no_bar):
+        yield advance

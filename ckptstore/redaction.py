@@ -6,15 +6,18 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 _HIDDEN = "***"
+_QUOTES = "\"'"
 _SECRET_NAME = re.compile(
     r"(?:(?:api|access|secret|private|account|auth|master|wandb)[-_]?key(?:[-_]?id)?"
     r"|token|secret|passw(?:or)?d|passphrase|signature|connection[-_]?string"
     r"|(?:^|[-_.])(?:key|pass|pwd|credentials?|auth|sas))$",
     re.IGNORECASE,
 )
-_SURELY_SECRET = re.compile(r"(?:api[-_]?key|secret|passw(?:or)?d|passphrase)$", re.IGNORECASE)
+_OFTEN_HARMLESS = re.compile(r"token|signature|[-_.]?key", re.IGNORECASE)
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w+/=.-]{20,}")
-_ASSIGNMENT = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*|\s+)(?=("[^"]*"|'[^']*'|[^\s,]+))""")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]+)(["']?\s*[=:]\s*|\s+)(?=("[^"]*"|'[^']*'|[^\s,]+))"""
+)
 _PATTERNS = [
     (re.compile(r"(?<=://)[^\s/@?:]*:(?!\d+/)[^\s?]*@|(?<=://)[^\s/@?]{20,}@"), f"{_HIDDEN}@"),
     (re.compile(r"""(://[^\s?]*)\?[^\s"')]+"""), rf"\1?{_HIDDEN}"),
@@ -24,6 +27,7 @@ _PATTERNS = [
     ),
     (re.compile(r"""(Bearer|Authorization: \w+) [^\s"']+"""), rf"\1 {_HIDDEN}"),
 ]
+_BLANK = {"", "none", "null", "false", "true"}
 _NOT_SECRET = {"PWD", "OLDPWD"}
 
 
@@ -49,20 +53,39 @@ def redact_command(command: Iterable[str]) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def is_secret(name: str, value: str) -> bool:
-    """For a setting that is lost if it is hidden. A `pad_token` or a `sort_key` is no secret."""
-    if value and _SURELY_SECRET.search(name):
-        return True
-    return bool(_SECRET_NAME.search(name) and _RANDOM_LOOKING.fullmatch(value)) or (
-        redact(value) != value
-    )
+    """For a setting that is lost if it is hidden."""
+    return _is_secret_by_name(name, value) or holds_secret(value)
+
+
+def holds_secret(text: str) -> bool:
+    """For text that is lost if it is hidden: a setting's value, or a file of settings."""
+    for match in _secret_assignments(text):
+        name, joiner, value = match.groups()
+        is_text = joiner[0] not in _QUOTES or value[0] in _QUOTES  # not JSON's null, or a number
+        if is_text and _is_secret_by_name(name, value.strip(_QUOTES)):
+            return True
+    return redact(text) != text
+
+
+def _is_secret_by_name(name: str, value: str) -> bool:
+    """A `pad_token` or a `sort_key` is no secret."""
+    if value.lower() in _BLANK or not (ending := _SECRET_NAME.search(name)):
+        return False
+    return not _OFTEN_HARMLESS.fullmatch(ending[0]) or bool(_RANDOM_LOOKING.fullmatch(value))
 
 
 def _redact_assignments(word: str) -> str:
     if (whole := re.match(r"([\w.-]+)=.", word)) and _SECRET_NAME.search(whole[1]):
         return f"{whole[1]}={_HIDDEN}"  # commas and spaces may be part of it
     # One word may be a whole shell command or a piece of JSON.
-    for match in reversed(list(_ASSIGNMENT.finditer(word))):
-        name, joiner = match[1], match[2]
-        if _SECRET_NAME.search(name) and (joiner.strip() or name.startswith("-")):
-            word = word[: match.start(3)] + _HIDDEN + word[match.end(3) :]
+    for match in reversed(_secret_assignments(word)):
+        word = word[: match.start(3)] + _HIDDEN + word[match.end(3) :]
     return word
+
+
+def _secret_assignments(text: str) -> list[re.Match[str]]:
+    return [
+        match
+        for match in _ASSIGNMENT.finditer(text)
+        if _SECRET_NAME.search(match[1]) and (match[2].strip() or match[1].startswith("-"))
+    ]

@@ -19,6 +19,8 @@ from ckptstore.formats.base import SavedModel
 from ckptstore.formats.reading import explained, joined_shards, read_json, shard_files
 from ckptstore.models.files import write_files
 from ckptstore.models.torch_state import quantization_facts
+from ckptstore.notices import notice
+from ckptstore.redaction import holds_secret
 from ckptstore.tensors import Tensors
 
 SHARD_BYTES = 5_000_000_000
@@ -36,6 +38,12 @@ _KEPT = re.compile(
     r"(additional_chat_templates/)?(?!trainer_state|.*_results\.json|.*\.index\.json)"
     r"[^/.][^/]*\.(json|txt|model|jinja|spm|tiktoken|codes|tokenizer)"
 )
+# A vocabulary or a template may hold any word, and a model cannot load without its config.
+_MODELS_OWN = re.compile(
+    r"((adapter|generation|tokenizer|\w*processor)_)?config\.json|.*(vocab|merges|template).*"
+    r"|(tokenizer|added_tokens|special_tokens_map)\.json|.*(?<!\.json)(?<!\.txt)"
+)
+_LARGEST_SETTINGS = 1 << 20
 _BOOKKEEPING = re.compile(r"epoch|step|learning_rate|total_flos|.*_(runtime|per_second|time)")
 
 
@@ -49,10 +57,7 @@ def read(path: Path) -> Iterator[SavedModel]:
     with ExitStack() as stack:
         with explained(source):
             saved = _open_weights(source, stack)
-        names = (
-            entry.relative_to(path).as_posix() for entry in [*path.glob("*"), *path.glob("*/*")]
-        )
-        files = {n: (path / n).read_bytes() for n in sorted(names) if _KEPT.fullmatch(n)}
+        files = dict(_kept_files(path))
         facts = {"as_saved": True} | quantization_facts(saved.weights.specs, {})
         # The Trainer also trains plain modules, and then saves their state dict alone.
         described = files.keys() & {"config.json", "adapter_config.json"}
@@ -129,6 +134,18 @@ def _shards(weights: Tensors, names: Mapping[str, str]) -> list[dict[str, str]]:
         shards[-1][name] = names[name]
         room -= spec.nbytes
     return shards
+
+
+def _kept_files(folder: Path) -> Iterator[tuple[str, bytes]]:
+    """Scripts save their arguments beside a model, tokens and all, and exports get published."""
+    entries = [*folder.glob("*"), *folder.glob("*/*")]
+    for name in filter(_KEPT.fullmatch, sorted(e.relative_to(folder).as_posix() for e in entries)):
+        data = (folder / name).read_bytes()
+        is_settings = len(data) <= _LARGEST_SETTINGS and not _MODELS_OWN.fullmatch(name)
+        if is_settings and holds_secret(data.decode(errors="replace")):
+            notice(f"leaving out {name!r}, which seems to hold a password or a token.")
+        else:
+            yield name, data
 
 
 def _open_weights(source: Path, stack: ExitStack) -> SavedModel:

@@ -14,7 +14,7 @@ from ckptstore.importing.joining import join
 from ckptstore.importing.logs import read_log
 from ckptstore.importing.sources import Source, distinct, survey
 from ckptstore.metrics import DEFAULT_METRICS
-from ckptstore.notices import notice
+from ckptstore.notices import notice, without_repeats
 from ckptstore.store import Store
 from ckptstore.tables import html_table, text_table
 
@@ -52,6 +52,7 @@ class Imported:
         return html_table(self._table())
 
 
+@without_repeats()
 def import_checkpoints(
     store: Store,
     paths: Iterable[AnyPath],

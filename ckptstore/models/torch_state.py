@@ -113,7 +113,9 @@ def without_secrets(node: Any, name: str = "") -> Any:
         case str() if is_secret(name, node):
             return {"object": "secret"}
         case list():
-            return [without_secrets(item, name) for item in node]
+            # In a command line, an option names the word after it.
+            names = [x if isinstance(x, str) and x.startswith("-") else name for x in node]
+            return list(map(without_secrets, node, [name, *names], strict=False))
         case {"tuple": items}:
             return {"tuple": without_secrets(items, name)}
         case {"dict": items}:

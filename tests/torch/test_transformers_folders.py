@@ -116,3 +116,18 @@ def test_numbered_folders_beside_a_final_model_are_imported(store, tmp_path):
     for epoch in range(3):
         gpt(epoch).save_pretrained(out / f"epoch_{epoch}")
     assert [c["epoch"] for c in store.import_(out).checkpoints] == [1, 2, 3]
+
+
+def test_a_scripts_secrets_beside_a_model_are_left_out(store, tmp_path, capsys):
+    kept = {
+        "settings.json": '{"api_key": null, "pad_token": "<pad>"}',
+        "vocab.txt": "password: hunter2",
+    }
+    secret = {"args.json": '{"db": {"password": "hunter2"}}', "command.txt": "x --api-key hunter2"}
+    for step in (1, 2):
+        gpt(step).save_pretrained(folder := tmp_path / "in" / f"checkpoint-{step}")
+        for name, text in (kept | secret).items():
+            (folder / name).write_text(text)
+    store.import_(tmp_path / "in")
+    assert store.history()[0].blueprint.files.keys() & (kept | secret).keys() == kept.keys()
+    assert capsys.readouterr().err.count("args.json") == 1
