@@ -5,12 +5,15 @@ import os
 import sys
 import types
 import typing
+from annotationlib import Format, ForwardRef
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptstore.errors import CkptError, NotApplicableError, some
+from ckptstore.functions import signature_of
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.vote import Vote
@@ -50,7 +53,7 @@ class Strategy:
 
     @classmethod
     def of(cls, function: Callable[..., Recipe], name: str, package: str = "") -> Strategy:
-        parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+        parameters = _parameters(function)
         if not parameters:
             raise CkptError("a strategy's first parameter is a History or a list of them")
         options, holdout, needs_data = {}, None, False
@@ -63,7 +66,7 @@ class Strategy:
                 raise CkptError(f"its option {parameter.name!r} is one of ckpt's own; rename it")
             elif parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 default = None if required else parameter.default
-                if kind is parameter.empty:
+                if kind is parameter.empty or isinstance(kind, ForwardRef):
                     kind = str if default is None else type(default)
                 options[parameter.name] = Option(parameter.name, kind, default, required)
         takes_runs = typing.get_origin(parameters[0].annotation) in (list, Sequence)
@@ -204,6 +207,16 @@ def _scan(folders: tuple[tuple[str, int], ...]) -> dict[str, list[EntryPoint]]:
     for point in entry_points(group=GROUP):
         found.setdefault(point.name, []).append(point)
     return found
+
+
+def _parameters(function: Callable[..., Recipe]) -> list[inspect.Parameter]:
+    """With their annotations evaluated, which may name what only a type checker imports."""
+    parameters = signature_of(function).parameters.values()
+    written = types.SimpleNamespace(__annotations__={p.name: p.annotation for p in parameters})
+    names = {kind.__name__: kind for kind in (History, Holdout, Sequence, Path)}
+    names |= getattr(inspect.unwrap(function), "__globals__", {})
+    hints = typing.get_type_hints(written, names, format=Format.FORWARDREF)
+    return [parameter.replace(annotation=hints[parameter.name]) for parameter in parameters]
 
 
 def _without_none(annotation: Any) -> tuple[Any, bool]:

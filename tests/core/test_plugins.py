@@ -69,6 +69,21 @@ def test_a_broken_plugin_harms_only_itself(store, ckpt, install, source):
     assert "wreck cannot be loaded" in ckpt("ensemble", "--strategy", "ends", code=1).stderr
 
 
+@pytest.mark.parametrize("first", ["", "from __future__ import annotations"])
+def test_annotations_may_name_what_only_a_type_checker_imports(install, first):
+    source = f"""{first}
+from typing import TYPE_CHECKING
+if TYPE_CHECKING:
+    from ckptstore import History, Holdout, Recipe
+    from elsewhere import Count
+def ends(of: list[History], holdout: Holdout | None, *, k: Count = 2, x: float = 1) -> Recipe: ...
+"""
+    install("mine", "ends", source)
+    found = ckptstore.strategy("ends")
+    assert (found.takes_runs, found.holdout_parameter, found.needs_data) == (True, "holdout", False)
+    assert [option.type for option in found.options.values()] == [int, float]
+
+
 def test_plugins_load_only_when_used(store, ckpt, install):
     module = install("mine", "ends", ENDS)
     record(store, "r", scalars(1, 3))
