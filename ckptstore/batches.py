@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptstore.errors import CkptError, some
+from ckptstore.notices import notice
 
 _FLAT_NAME = re.compile(r"(x|y|sample_weight)(?:_(.+))?")
 
@@ -57,6 +58,16 @@ def as_batch(item: Any) -> Batch:
 def streamed_batch(item: Any) -> Batch:
     """One item of a data set. A DataLoader collates (x, y) into a list."""
     return as_batch(tuple(item) if isinstance(item, list) else item)
+
+
+def collated(batch: Sequence[Any]) -> tuple[Any, ...]:
+    """A torch `DataLoader`'s batch, without a row number, group or file name after its labels."""
+    if len(batch) == 3:
+        is_tensor = hasattr(third := batch[2], "is_floating_point")
+        if not is_tensor or (third.ndim == 1 and not third.is_floating_point()):
+            notice("the third item of each sample is left out: it is no sample weight.")
+            return tuple(batch[:2])
+    return tuple(batch)
 
 
 def in_memory(source: Any) -> bool:

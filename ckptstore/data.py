@@ -11,10 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from ckptstore.batches import Batch, as_batch, from_flat, in_memory, is_flat, join, streamed_batch
+from ckptstore.batches import (
+    Batch,
+    as_batch,
+    collated,
+    from_flat,
+    in_memory,
+    is_flat,
+    join,
+    streamed_batch,
+)
 from ckptstore.errors import CkptError, StorageError, some
 from ckptstore.functions import load_function
 from ckptstore.models import Inputs
+from ckptstore.notices import without_repeats
 from ckptstore.samples import identity_of, sample_hashes
 from ckptstore.tensors import Arrays, Tensors
 
@@ -110,7 +120,8 @@ def open_data(source: Any) -> Data:
     if in_memory(source):
         return Data([as_batch(source)])
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        return Data(_spooled(_read(source)), streamed=True)
+        with without_repeats():
+            return Data(_spooled(_read(source)), streamed=True)
     if callable(source):
         return open_data(source())
     raise CkptError(
@@ -145,6 +156,8 @@ def _read(dataset: Any) -> Iterator[Batch]:
     try:
         promised, nbytes = count or operator.length_hint(dataset), 0
         items = map(dataset.__getitem__, range(count)) if count else dataset
+        if hasattr(dataset, "collate_fn"):
+            items = (collated(item) if isinstance(item, list) else item for item in items)
         for number, batch in enumerate(map(streamed_batch, items), 1):
             nbytes += sum(array.nbytes for array in batch.flat().values())
             if number > promised and (number > _MOST_BATCHES or nbytes > _MOST_BYTES):

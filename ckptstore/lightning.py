@@ -108,6 +108,10 @@ class Recorder(TorchRecorder, Callback):  # type: ignore[valid-type, misc]
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._commit(trainer)
+        # Such a callback runs after this one, and its file is what a preempted job resumes from.
+        if self._fit and any(map(_saves_on_exception, trainer.callbacks)):
+            self._stage(trainer)
+            self._fit.add_final("interrupted")  # a forward pass may have changed its buffers
         self.leave(failing=True)
 
     def _stage(self, trainer: Any, validated: bool = False) -> None:
@@ -159,6 +163,11 @@ def install(session: Session) -> Undo:
 def _logged(trainer: Any) -> dict[str, Any]:
     # The public property computes what is pending, which under DDP waits for the other processes.
     return trainer._logger_connector._callback_metrics
+
+
+def _saves_on_exception(callback: Any) -> bool:
+    kinds = {kind.__name__ for kind in type(callback).__mro__}
+    return "OnExceptionCheckpoint" in kinds or getattr(callback, "save_on_exception", False)
 
 
 def _directions(trainer: Any, module: Any) -> dict[str, Mode]:

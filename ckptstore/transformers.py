@@ -54,12 +54,17 @@ class Recorder(TorchRecorder, TrainerCallback):
         self._opened(steps)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._keep_if_preempted(args, state, control)
         if self._fit:
             self._fit.begin_step(given.get("optimizer"))
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._keep_if_preempted(args, state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._fit and self._fit.is_due(state.global_step) and not control.should_evaluate:
             self._stage(state)
+        self._keep_if_preempted(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not control.should_evaluate:
@@ -89,6 +94,13 @@ class Recorder(TorchRecorder, TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.leave()
+
+    def _keep_if_preempted(self, args: Any, state: Any, control: Any) -> None:
+        """A just-in-time save calls no hook. It shows only as an early request to stop."""
+        early = control.should_training_stop and state.global_step < state.max_steps
+        if early and args.enable_jit_checkpoint and self._fit:
+            self._stage(state)
+            self._fit.commit()
 
     def _stage(self, state: Any, validated: bool = False) -> None:
         if fit := self._opened(state.global_step):

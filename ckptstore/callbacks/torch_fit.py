@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptstore.batches import collated
 from ckptstore.callbacks.holder import SessionHolder
 from ckptstore.callbacks.rates import Rates
 from ckptstore.callbacks.validation import keeping_random_state, save_validation
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.launch.session import Session
 from ckptstore.models.torch.capturing import capture, refuse_sharding, whole_module
-from ckptstore.notices import notice
 from ckptstore.samples import identify, identify_rows, sampled_rows
 
 
@@ -158,7 +158,7 @@ class Fit:
         self._rates.end(None if self._latest_rate is None else float(self._latest_rate))
         self.metrics = {}
 
-    def add_final(self) -> None:
+    def add_final(self, tag: str = "final") -> None:
         """Keep the weights that training ended with, if they are new, as a moving average is."""
         self.commit()
         if self._committed_step == self._first_step:
@@ -167,9 +167,9 @@ class Fit:
         run.drain()
         try:
             if self._session.store.locate(self.model, run.exact_name) is None:
-                run.add(self.model, epoch=run.last_epoch, step=run.last_step, tag="final")
+                run.add(self.model, epoch=run.last_epoch, step=run.last_step, tag=tag)
         except Exception as error:  # as in `stage`
-            self._session.lose(f"the final model of run {run.name!r}", error)
+            self._session.lose(f"the {tag} model of run {run.name!r}", error)
 
     def describe_validation(self, loader: Any, *, read_rows: bool = False) -> None:
         """Note which data the metrics are of, and keep it if asked. Only the first call counts.
@@ -195,14 +195,4 @@ def _as_one_batch(loader: Any) -> Any:
             "only one DataLoader, over a data set that can be indexed, can be read twice."
         )
     batch = loader.collate_fn([dataset[row] for row in sampled_rows(loader) or range(len(dataset))])
-    if not isinstance(batch, list | tuple):
-        return batch
-    if len(batch) == 3 and _labels_samples(batch[2]):
-        notice("the third item of each validation sample was not saved: it is no sample weight.")
-        return tuple(batch[:2])
-    return tuple(batch)
-
-
-def _labels_samples(item: Any) -> bool:
-    """Whether this is a row number, a group or a file name for each sample."""
-    return not isinstance(item, torch.Tensor) or (item.ndim == 1 and not item.is_floating_point())
+    return collated(batch) if isinstance(batch, list | tuple) else batch

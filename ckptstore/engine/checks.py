@@ -13,7 +13,9 @@ from ckptstore.errors import NotApplicableError, some
 from ckptstore.tensors import Tensors
 
 _SCALE = re.compile(r"scale|absmax|SCB|quant_state", re.IGNORECASE)
-_LORA_A = re.compile(r"(lora_(?:embedding_)?)A(?=\.|$)")
+_FACTOR = re.compile(
+    r"(?:lora_(?:embedding_)?[AB]|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|vera_lambda_[bd])(?=\.|$)"
+)
 _SAMPLED_TENSORS = 12
 _SAMPLE_LENGTH = 8192
 _RELATED = 0.25
@@ -99,11 +101,12 @@ def _check_quantized(weights: Tensors, differing: set[str], blueprint: Blueprint
 
 
 def _check_lora(differing: set[str]) -> None:
-    for name in sorted(name for name in differing if "lora_" in name):
-        partner = _LORA_A.sub(r"\1B", name)
-        if partner != name and partner in differing:
+    """LoHa, LoKr and VeRA multiply their factors too."""
+    products: dict[str, str] = {}
+    for name in sorted(filter(_FACTOR.search, differing)):
+        if (partner := products.setdefault(_FACTOR.sub("", name), name)) != name:
             raise NotApplicableError(
-                f"{name!r} and {partner!r} are LoRA factors, and the product of their means is not "
+                f"{partner!r} and {name!r} are LoRA factors, and the product of their means is not "
                 "the mean of their products. Merge the adapters into the weights first, or vote "
                 "with --strategy ce."
             )

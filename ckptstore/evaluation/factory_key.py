@@ -59,10 +59,12 @@ def _traits(value: Any, seen: set[int]) -> Iterator[object]:
     elif isinstance(value, type):
         seen.add(id(value))
         yield value.__qualname__, _source_of(value)
-        for name, method in vars(value).items():  # a notebook's classes have no file
+        for name, part in vars(value).items():  # a notebook's classes have no file
             # The annotations' function holds the class's namespace, and with it addresses.
-            if isinstance(method, FunctionType) and not name.startswith("__annotate"):
-                yield from _traits(method, seen)
+            is_method = isinstance(part, FunctionType) and not name.startswith("__annotate")
+            is_setting = not name.startswith("_") and not hasattr(type(part), "__get__")
+            if is_method or is_setting:
+                yield from _traits(part, seen)
     elif isinstance(value, np.ndarray):  # its repr leaves out the middle
         yield value.shape, value.dtype, xxhash.xxh3_128_hexdigest(value.tobytes())
     elif isinstance(value, _PLAIN):

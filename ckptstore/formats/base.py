@@ -23,3 +23,5 @@ class SavedModel:
     """From 1, if the file itself tells."""
     step: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    unvalidated: bool = False
+    """Whether it was saved before these weights could be validated."""

@@ -221,14 +221,17 @@ def _with_lightning_details(saved: SavedModel, path: Path, file: TorchFile) -> S
             "hyperparameters saved as an object are left out: pass them to load_from_checkpoint."
         )
     # `epoch` counts from 0 during `fit`, but is the number of epochs done after it.
-    progress = top.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
-    epoch = progress.get("current", {}).get("started") or ("epoch" in top and top["epoch"] + 1)
+    loop = top.get("loops", {}).get("fit_loop", {})
+    started = loop.get("epoch_progress", {}).get("current", {}).get("started")
+    epoch = started or ("epoch" in top and top["epoch"] + 1)
+    batches = loop.get("epoch_loop.batch_progress", {}).get("current", {})
     return replace(
         saved,
         blueprint=Blueprint("lightning", {}, facts),
         epoch=epoch or None,
         step=top.get("global_step"),
         metrics=_monitored(path, file),
+        unvalidated=batches.get("processed") != batches.get("completed"),  # as a batch ended
     )
 
 

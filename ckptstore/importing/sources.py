@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,8 @@ from ckptstore.notices import notice
 Place = tuple[int | None, int | None]
 """An epoch and a step."""
 Position = tuple[int, int]
+
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
 def position_of(epoch: int | None, step: int | None) -> Position:
@@ -107,13 +109,23 @@ def _look_at(path: Path, seen: dict[frozenset[str], frozenset[str]]) -> Source:
         raise CkptError(f"{str(path)!r} holds no weights. Leave it out.")
     framework, described = saved.blueprint.framework, "config.json" in saved.blueprint.files
     tensors = seen.setdefault(names, names)  # one copy, however many files there are
-    source = Source(path, read_name(path), framework, described, tensors, dict(saved.metrics))
+    name, told = read_name(path), dict(saved.metrics)
+    if saved.unvalidated:  # its validation scores are those of earlier weights
+        name, told = (
+            replace(name, metrics=_of_training(name.metrics), values=()),
+            _of_training(told),
+        )
+    source = Source(path, name, framework, described, tensors, told)
     source.step = saved.step
     if framework == "torch" and path.is_file():  # a hand-written loop counts from 0 or from 1
         source.number = saved.epoch
     else:
         source.epoch = saved.epoch
     return source
+
+
+def _of_training[Value](metrics: dict[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in metrics.items() if not _VALIDATION.search(name)}
 
 
 def _placed(sources: list[Source]) -> list[Source]:

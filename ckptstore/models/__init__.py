@@ -90,6 +90,8 @@ def load_into(model: Any, weights: Tensors, blueprint: Blueprint) -> None:
 def runner(blueprint: Blueprint, factory: Callable[[], Any] | None = None) -> Runner:
     """Build a model to run: by `factory` if there is one, else from the blueprint."""
     if factory is not None:
+        if _packages(inspect.unwrap(factory)) & {"keras", "torch"}:
+            raise CkptError("that is a model. Name a function that builds one, as in model=build.")
         model = factory(**_arguments(inspect.unwrap(factory), blueprint))
         return _adapter(_framework_of(model)).runner(blueprint, model)
     if blueprint.framework == "numpy":

@@ -149,6 +149,16 @@ def test_a_class_with_annotations_has_one_key_wherever_it_lies_in_memory():
     assert function_key(first) == function_key(second)
 
 
+def test_a_factorys_key_follows_the_settings_in_a_class():
+    class Settings:
+        activation = "relu"
+
+    before = function_key(lambda: Settings.activation)
+    assert function_key(lambda: Settings.activation) == before
+    Settings.activation = "tanh"
+    assert function_key(lambda: Settings.activation) != before
+
+
 def test_a_factorys_key_sees_the_middle_of_an_array():
     def factory(table):
         return lambda: table

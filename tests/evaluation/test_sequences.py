@@ -72,3 +72,17 @@ def test_an_encoder_decoder_sees_the_labels_before_each_one(store, family):
     for labels in (X[::-1].copy(), np.where(X, X, -100)[:, :5].copy()):
         data = {"input_ids": torch.tensor(X), "labels": torch.tensor(labels)}
         assert loss(store, data) == pytest.approx(model(**data).loss.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["Bart", "Llama"])
+def test_a_language_model_is_scored_on_the_labels_that_its_own_loss_takes(store, family):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    sizes = {"d_model": 16, "decoder_layers": 1, "init_std": 0.5}
+    if family == "Llama":
+        sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = getattr(transformers, f"{family}Config")(vocab_size=5, **sizes)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    with store.record() as run:
+        run.add(model)
+    data = {"input_ids": torch.tensor(X), "labels": torch.tensor(X[::-1].copy())}
+    assert loss(store, data) == pytest.approx(model(**data).loss.item(), rel=1e-4)

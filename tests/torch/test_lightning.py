@@ -262,6 +262,21 @@ def test_files_give_their_epoch_and_only_their_own_scores(store, tmp_path):
             assert (saved.epoch, saved.step, saved.metrics) == details
 
 
+@pytest.mark.parametrize("name", [None, "{step}-{val_loss:.4f}"])
+def test_a_file_saved_between_validations_does_not_get_the_last_ones_score(store, tmp_path, name):
+    options = {"monitor": "val_loss", "save_top_k": -1, "every_n_train_steps": 2}
+    logger = pl.loggers.CSVLogger(tmp_path / "logs")
+    trainer = pl.Trainer(
+        max_epochs=3,
+        callbacks=[Saver(tmp_path / "in", name, **options)],
+        **QUIET | {"logger": logger},
+    )
+    trainer.fit(Lit(), loader(32), loader(16, seed=1))
+    store.import_(tmp_path / "in", metrics=Path(logger.log_dir, "metrics.csv"))
+    assert [c.step for c in store.history() if "val_loss" not in c.metrics] == [6, 10]
+    assert_losses_reproduce(store.history())
+
+
 def test_a_zero_in_a_name_for_a_metric_not_yet_logged_does_not_rank_best(store, tmp_path):
     fit(
         Saver(

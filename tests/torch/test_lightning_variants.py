@@ -7,6 +7,7 @@ from torch.utils.data import BatchSampler, DataLoader, Sampler, TensorDataset
 pl = pytest.importorskip("lightning.pytorch")
 
 from ckptstore import Average, StorageError  # noqa: E402
+from ckptstore.data import open_data  # noqa: E402
 from ckptstore.lightning import Recorder  # noqa: E402
 from tests.torch.helpers import assert_same, fail_to_open, loader, places, samples  # noqa: E402
 from tests.torch.lit import QUIET, Lit  # noqa: E402
@@ -105,11 +106,17 @@ def test_only_the_rows_that_a_sampler_takes_are_the_validation_data(store, split
 @pytest.mark.parametrize("imported", [False, True])
 def test_secrets_among_the_hyperparameters_are_not_stored(store, tmp_path, capsys, imported):
     plain = {"pad_token": "<pad>", "sort_key": "length", "password": None, "auth": "none"}
+    plain |= {"prompt": "Answer key: {x}", "argv": ["--sort-key", "length"]}
     secret = {
         "token": "hf_" + "hunter2" * 4,
         "db": {"password": "hunter2", "user": "ada"},
         "wandb_key": "0hunter2" * 5,
         "mirrors": ["https://ada:hunter2@host/x"],
+        "connection_string": "AccountName=a;AccountKey=hunter2==;EndpointSuffix=b",
+        "db_pass": "hunter2",
+        "credentials": "ada:hunter2",
+        "dsn": "host=db user=ada password=hunter2",
+        "command": ["--api-key", "hunter2"],
     }
     (model := Lit()).hparams.update(plain | secret)
     fit(Recorder(store if not imported else tmp_path / "other"), model, epochs=1)
@@ -128,3 +135,6 @@ def test_a_row_number_is_no_sample_weight(store, dtype):
     rows = TensorDataset(*samples(16), torch.arange(16, dtype=dtype))
     fit(Recorder(store, save_validation=True), None, DataLoader(rows, 8), epochs=1)
     assert ("sample_weight" in store.history()[0].validation) == dtype.is_floating_point
+    assert (open_data(DataLoader(rows, 8)).targets().sample_weight is None) == (
+        dtype == torch.int64
+    )

@@ -6,7 +6,7 @@ pytest.importorskip("transformers")
 from ckptstore import Average, NotApplicableError
 from ckptstore.transformers import Recorder
 from tests.torch.helpers import assert_same, mean_of, record
-from tests.torch.hugging_face import assert_losses_reproduce, from_folder, gpt, trainer, vit
+from tests.torch.hugging_face import TOKENS, assert_losses_reproduce, from_folder, gpt, trainer, vit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -76,3 +76,24 @@ def test_adapters_that_cannot_be_folded_are_kept_and_not_averaged(store, tmp_pat
         assert_same(model.state_dict(), members[0].state_dict())
     folder = Average(store.history("imported")[1:]).save(tmp_path / "adapter")
     assert_same(peft.PeftModel.from_pretrained(gpt(), folder).state_dict(), members[1].state_dict())
+
+
+@pytest.mark.parametrize("method", ["LoHaConfig", "LoKrConfig", "VeraConfig"])
+def test_other_products_of_factors_are_not_averaged(store, method):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, method)(r=2, target_modules=["0"])
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(16, 16)), config)
+    with store.record() as run:
+        for _ in range(2):
+            for parameter in model.parameters():
+                parameter.data += parameter.requires_grad
+            run.add(model)
+    with pytest.raises(NotApplicableError, match="factors"):
+        store.ensemble("swa", k=2)
+
+
+def test_tied_embeddings_that_peft_trains_apart_predict(store):
+    model = adapted(gpt(), target_modules=["c_attn"], modules_to_save=["lm_head", "wte"]).eval()
+    model.lm_head.modules_to_save.default.weight.data *= 2
+    found = Average(record(store, [model])).predict(TOKENS)
+    torch.testing.assert_close(torch.tensor(found), model(TOKENS).logits)

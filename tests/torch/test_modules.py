@@ -339,3 +339,33 @@ def test_extra_states_that_are_equal_keep_their_types(store):
     for top in (1, 1.0, True):
         Average(record(store, [Top(top)])).load_into(model := Top(None))
         assert type(model.top) is type(top)
+
+
+def test_a_dict_of_modules_is_recorded_as_a_module_dict_would_be(store):
+    whole = nn.ModuleDict({"encoder": net(1), "head": Tied(2.0)})
+    whole.scale = nn.Parameter(torch.ones(1))
+    [checkpoint] = record(store, [dict(whole.items()) | {"scale": whole.scale}])
+    twin = nn.ModuleDict({"encoder": net(2), "head": Tied()})
+    twin.scale = nn.Parameter(torch.zeros(1))
+    Average([checkpoint]).load_into(twin)
+    assert_same(twin.state_dict(), whole.state_dict())
+    with pytest.raises(CkptError, match="'nets' holds modules"):
+        models.capture({"nets": [net()], "scale": whole.scale})
+
+
+def test_batchnorm_inside_a_wrapper_that_hides_its_name_is_recalibrated(store):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def build():
+        return nn.Sequential(checkpoint_wrapper(net()))
+
+    record(store, [build()])
+    x, _ = samples(32)
+    found = store.ensemble("best", model=build, recalibrate=x).weights["0.1.running_mean"]
+    np.testing.assert_allclose(found, net()[0](x).mean(0).detach(), atol=1e-6)
+
+
+def test_a_model_in_place_of_its_factory_is_refused(store):
+    record(store, [net()])
+    with pytest.raises(CkptError, match="function that builds"):
+        store.ensemble("best", model=net()).predict(samples(4)[0])

@@ -1,7 +1,7 @@
 """Taking the weights and the blueprint of a module or a state dict."""
 
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -74,9 +74,29 @@ def whole_module(model: Any) -> torch.nn.Module:
 
 
 def _bare_state(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    bare = without_wrappers(state)
+    bare = without_wrappers(_with_modules_opened(state))
     bare.update({key: to_torch(v) for key, v in bare.items() if isinstance(v, np.ndarray)})
     return bare
+
+
+def _with_modules_opened(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Modules are named as in a `ModuleDict`. Left as objects, they would not be stored."""
+    modules = {key: value for key, value in state.items() if _is_module(value)}
+    for key, value in state.items():
+        nested = value.values() if isinstance(value, Mapping) else value
+        if isinstance(value, Mapping | list | tuple) and any(map(_is_module, nested)):
+            raise CkptError(f"{key!r} holds modules. Put them in a ModuleList or a ModuleDict.")
+    if not modules:
+        return state
+    opened: Any = OrderedDict((key, value) for key, value in state.items() if key not in modules)
+    opened._metadata = {}
+    for key, module in modules.items():
+        whole_module(module).state_dict(destination=opened, prefix=f"{key}.")
+    return opened
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module)
 
 
 def refuse_sharding(how: str) -> NoReturn:

@@ -89,7 +89,12 @@ def rebuild(blueprint: Blueprint) -> torch.nn.Module:
     if settings.get("quantization_config"):
         raise CkptError(f"a quantized {name} cannot be rebuilt from its config. {USE_A_FACTORY}")
     with torch.random.fork_rng(devices=[]):
-        return kind._from_config(kind.config_class.from_dict(settings))  # type: ignore[attr-defined]
+        model = kind._from_config(kind.config_class.from_dict(settings))  # type: ignore[attr-defined]
+    if blueprint.facts.get("folded"):  # PEFT's `modules_to_save` trains tied weights apart
+        for name in blueprint.facts["retied"]:
+            layer, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(layer), leaf, copy.deepcopy(model.get_parameter(name)))
+    return model
 
 
 def as_loaded(model: Any, saved: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:

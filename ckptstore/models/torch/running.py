@@ -1,7 +1,7 @@
 """Running a module on NumPy batches, and recomputing its BatchNorm statistics."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -30,7 +30,19 @@ def runner(blueprint: Blueprint, model: Any | None) -> TorchRunner:
     model = whole_module(model)
     if pretrained.is_pretrained(model):
         blueprint = replace(blueprint, facts={**pretrained.scoring_facts(model), **blueprint.facts})
+    [output, *_] = blueprint.facts.get("outputs") or [{}]
+    if output.get("shifted") and not _shifts_labels(model):
+        facts = {**blueprint.facts, "outputs": [output | {"shifted": False}]}
+        blueprint = replace(blueprint, facts=facts)
     return TorchRunner(model, blueprint)
+
+
+def _shifts_labels(model: torch.nn.Module) -> bool:
+    """Whether a language model's loss passes over the first label. BART's decoder's does not."""
+    tokens, labels = torch.tensor([[[0, 0]], [[0, -100]]], device=next(model.parameters()).device)
+    with suppress(Exception), _evaluating(model):  # one that needs other inputs is taken to
+        return not model(input_ids=tokens, labels=labels).loss > 0
+    return True
 
 
 class TorchRunner:
@@ -66,15 +78,17 @@ class TorchRunner:
                 stack.enter_context(layer.register_forward_pre_hook(pool.observe))
             for batch in batches:
                 self._call(batch)
-        statistics = {}
-        for path, layer in self.model.named_modules(remove_duplicate=False):
-            if layer in pools and (pool := pools[layer]).count > 1:
-                variance = pool.squares / (pool.count - 1)  # torch keeps the unbiased one
-                for leaf, values in (("running_mean", pool.mean), ("running_var", variance)):
-                    key = f"{path}.{leaf}".lstrip(".")
-                    rounded = values.to(getattr(layer, leaf).dtype)
-                    statistics[self._sources.get(key, key)] = to_numpy(rounded)
-        return statistics
+        found = {}
+        for layer, pool in pools.items():
+            if pool.count > 1:
+                found[id(layer.running_mean)] = pool.mean
+                found[id(layer.running_var)] = pool.squares / (pool.count - 1)  # the unbiased one
+        # By identity, since wrappers and hooks make a buffer's key differ from its layer's path.
+        return {
+            self._sources.get(key, key): to_numpy(found[id(buffer)].to(buffer.dtype))
+            for key, buffer in self.model.state_dict(keep_vars=True).items()
+            if id(buffer) in found
+        }
 
     def _call(self, x: Inputs) -> Any:
         like = next(
