@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptstore.models.keras_files import uncompiled
+from ckptstore.models.keras_files import uncompiled, without_secrets
 
 Config = Mapping[str, Any]
 
@@ -15,7 +15,7 @@ def with_losses(config: Config, compiled: Config | None) -> bytes:
     They tell how to score the outputs. The rest holds the learning rate of the moment, and would
     make every checkpoint's blueprint differ.
     """
-    kept = uncompiled(json.dumps(config).encode())
+    kept = uncompiled(without_secrets(json.dumps(config)))
     if compiled and compiled.get("loss"):
         kept["compile_config"] = {name: compiled.get(name) for name in ("loss", "loss_weights")}
     return json.dumps(kept).encode()

@@ -264,3 +264,27 @@ def test_recalibration_leaves_frozen_layers_and_inference_calls():
     hidden = layers.BatchNormalization()(layers.BatchNormalization(trainable=False)(x))
     statistics = recalibrated(keras.Model(x, base(hidden, training=False)), [X])
     assert list(statistics) == [f"layers/batch_normalization_1/vars/{i}" for i in (2, 3)]
+
+
+class Downloaded(keras.layers.Layer):
+    def __init__(self, hub_token=None, options=None, pad_token="<pad>", **rest):
+        super().__init__(**rest)
+
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, imported):
+    layer = Downloaded("hf_" + "hunter2" * 4, {"password": "hunter2", "user": "ada"})
+    model = zoo.stack(layer)
+    if imported:
+        model.save(tmp_path / "in.keras")
+        store.import_(tmp_path / "in.keras")
+    else:
+        with store.record() as run:
+            run.add(model)
+    assert b"hunter2" not in store.history()[0].blueprint.files["config.json"]
+    path = store.export(":last", tmp_path / "out.keras")
+    config = keras.saving.load_model(path, {"Downloaded": Downloaded}).layers[0].get_config()
+    assert (config["hub_token"], config["options"]) == (None, {"password": None, "user": "ada"})

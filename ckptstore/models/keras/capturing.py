@@ -15,6 +15,7 @@ from ckptstore.errors import CkptError
 from ckptstore.models import Capture
 from ckptstore.models.keras.layout import Layout, own_variables, shadowed
 from ckptstore.models.keras.losses import loss_facts
+from ckptstore.models.keras_files import without_secrets
 from ckptstore.tensors import Arrays, Tensors
 
 _BACKEND = keras.backend.backend()
@@ -97,5 +98,5 @@ def _architecture(model: keras.Layer) -> dict[str, bytes]:
         # The user's `get_config` may fail in any way, and the weights are still worth keeping.
         with suppress(Exception), attempt, warnings.catch_warnings(action="ignore"):
             config, metadata = _serialize_model_as_json(model)
-            return {"config.json": config.encode(), "metadata.json": metadata.encode()}
+            return {"config.json": without_secrets(config), "metadata.json": metadata.encode()}
     return {"metadata.json": json.dumps({"keras_version": keras.version()}).encode()}
