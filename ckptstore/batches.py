@@ -42,7 +42,9 @@ class Batch(NamedTuple):
 
 def as_batch(item: Any) -> Batch:
     """Convert x, (x, y), (x, y, sample_weight) or a dict, from any framework's tensors."""
-    if isinstance(item, Mapping) and is_flat(item):
+    # In a plain dict without labels, x_left and x_right are the inputs' own names.
+    are_inputs = isinstance(item, dict) and all(str(name).startswith("x_") for name in item)
+    if isinstance(item, Mapping) and is_flat(item) and not are_inputs:
         return from_flat(item)
     if isinstance(item, Mapping) and "labels" in item:  # how Hugging Face data comes
         item = ({name: value for name, value in item.items() if name != "labels"}, item["labels"])

@@ -96,9 +96,9 @@ class Predictor:
 
     def recalibrated(self, weights: Tensors, blueprint: Blueprint) -> Tensors:
         """These weights with exact BatchNorm statistics for the runtime's data."""
-        batches = open_data(self.runtime.recalibrate).inputs(self.runtime.batch_size)
-        runner = self._runner(blueprint)
+        data, runner = open_data(self.runtime.recalibrate), self._runner(blueprint)
         runner.load(weights)
+        batches = data.inputs(self._begin(runner))
         return Overlay(weights, Arrays(runner.recalibrate(batches), {}))
 
     def _run(self, job: Job, datasets: Sequence[Data]) -> list[Outputs]:
@@ -120,8 +120,13 @@ class Predictor:
             self._built = key, models.runner(blueprint, factory)
         return self._built[1]
 
+    def _begin(self, runner: models.Runner) -> int | None:
+        """Start a pass over some data, and give its batch size."""
+        needed = runner.begin()
+        return needed if self.runtime.batch_size is None else self.runtime.batch_size
+
     def _outputs(self, runner: models.Runner, data: Data) -> Outputs:
-        given = data.batches(self.runtime.batch_size)
+        given = data.batches(self._begin(runner))
         prompted = reads_labels(runner.blueprint)
         batches = [runner.predict(_prompted(batch) if prompted else batch.x) for batch in given]
         arrays = {}
@@ -145,7 +150,7 @@ class Predictor:
     def _masks_of(self, runner: models.Runner, data: Data) -> dict[str, np.ndarray]:
         """They depend on the inputs alone, so one set of weights finds them for all."""
         if data not in self._masks:
-            each = list(runner.masks(data.inputs(self.runtime.batch_size)))
+            each = list(runner.masks(data.inputs(self._begin(runner))))
             self._masks[data] = {
                 at: concatenate("the mask", [masks[at] for masks in each])
                 for at in (each[0] if each else ())

@@ -37,6 +37,9 @@ class Runner(Protocol):
 
     def load(self, weights: Tensors) -> None: ...
 
+    def begin(self) -> int | None:
+        """Forget earlier batches, if the model keeps a state, and give the size that it needs."""
+
     def predict(self, x: Inputs) -> dict[str, np.ndarray]:
         """Each output by name, in the model's order. Inputs that do not fit are a `CkptError`."""
 

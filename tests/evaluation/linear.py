@@ -30,6 +30,9 @@ class _Runner:
         self.w = weights["w"]
         self.meter.loaded.append(self.w.tobytes())
 
+    def begin(self):
+        return None
+
     def predict(self, x):
         self.meter.batches.append(len(x))
         return {"y": x @ self.w}

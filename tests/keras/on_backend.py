@@ -6,6 +6,7 @@ import numpy as np
 import ckptstore
 from ckptstore import models
 from ckptstore.keras import CosineRestarts
+from ckptstore.notices import collected
 from tests.keras import zoo
 from tests.keras.zoo import X
 
@@ -40,4 +41,12 @@ for checkpoint, val_loss in zip(history[1::2], logs["val_loss"], strict=True):
 runner = models.runner(history[0].blueprint, lambda: zoo.stack(keras.layers.BatchNormalization()))
 mean, variance = runner.recalibrate([X[:10], X[10:]]).values()
 np.testing.assert_allclose([mean, variance], [X.mean(axis=0), X.var(axis=0)], rtol=1e-4)
+
+if keras.backend.backend() == "torch":
+    import torch
+
+    wrapped = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(4))
+    with collected() as notices:
+        models.runner(history[0].blueprint, lambda: zoo.stack(wrapped)).recalibrate([X])
+    assert "not recalibrated" in notices[0]
 print("checked on", keras.backend.backend())

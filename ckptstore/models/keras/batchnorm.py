@@ -10,6 +10,7 @@ import numpy as np
 
 from ckptstore.models.keras.capturing import view
 from ckptstore.models.keras.layout import shadowed
+from ckptstore.notices import notice
 
 
 class _Pool:
@@ -45,6 +46,8 @@ def recalibrate(
     `variables` gives those names, and `call(batch, training)` runs the model eagerly.
     """
     layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
+    if any(map(_wraps_a_norm, model._flatten_layers())):
+        notice("BatchNorm inside a wrapped torch module is not recalibrated.")
     if not layers:
         return {}
 
@@ -70,6 +73,11 @@ def recalibrate(
             (layer.moving_mean, layer.moving_variance), pool.statistics(), strict=True
         )
     }
+
+
+def _wraps_a_norm(layer: Any) -> bool:
+    modules = layer.module.modules() if isinstance(layer, keras.layers.TorchModuleWrapper) else ()
+    return any(getattr(module, "track_running_stats", False) for module in modules)
 
 
 def _in_training(call: Callable[..., Any]) -> Callable[..., Any]:

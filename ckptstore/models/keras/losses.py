@@ -7,6 +7,7 @@ import keras
 
 _PLAIN = {"label_smoothing": 0.0, "ignore_class": None, "axis": -1}
 _SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
+_NOTED = ("ignore_class", "own_loss")
 _STEPS = ("test_step", "compute_loss")
 
 
@@ -39,15 +40,18 @@ def loss_facts(
         strict=True,
     ):
         from_logits = bool(options.get("from_logits"))
-        if from_logits and _is_squashed(tensor):  # the loss is mistaken: these are probabilities
+        squashing = _squashing(tensor)
+        if from_logits and squashing:  # the loss is mistaken: these are probabilities
             from_logits, penalised = False, True
+        # A cross-entropy takes the logits from behind either activation, and applies its own.
+        if squashing and (loss or "").endswith("crossentropy"):
+            penalised |= (squashing == "sigmoid") != (loss or "").startswith("binary")
         penalised |= any(options.get(option, plain) != plain for option, plain in _PLAIN.items())
         penalised |= options.get("reduction") in ("sum", "mean_with_sample_weight")
         penalised |= getattr(tensor, "_keras_mask", None) is not None
         weight = weight if isinstance(weight, int | float) else 1.0
         outputs.append({"name": name, "loss": loss, "from_logits": from_logits, "weight": weight})
-        if options.get("ignore_class") is not None:
-            outputs[-1]["ignore_class"] = options["ignore_class"]
+        outputs[-1] |= {key: options[key] for key in _NOTED if options.get(key) is not None}
     return {"outputs": outputs, "penalised": penalised}
 
 
@@ -87,13 +91,18 @@ def _resolve(loss: Any) -> tuple[str | None, dict[str, Any]]:
     function = getattr(loss, "fn", loss)
     options = getattr(loss, "_fn_kwargs", {}) | {"reduction": getattr(loss, "reduction", None)}
     own = all(getattr(part, "__module__", "").startswith("keras.") for part in (loss, function))
-    return getattr(function, "__name__", None) if own else None, options
+    name = getattr(function, "__name__", None)
+    if own or loss is None:
+        return name, options
+    return None, options | {"own_loss": name or type(function).__name__}
 
 
-def _is_squashed(tensor: Any) -> bool:
+def _squashing(tensor: Any) -> str | None:
     operation = getattr(getattr(tensor, "_keras_history", None), "operation", None)
-    activation = getattr(operation, "activation", None)
-    return isinstance(operation, keras.layers.Softmax) or activation in _SQUASHING
+    if isinstance(operation, keras.layers.Softmax):
+        return "softmax"
+    activation: Any = getattr(operation, "activation", None)
+    return activation.__name__ if activation in _SQUASHING else None
 
 
 def _adds_loss(layer: Any) -> bool:

@@ -58,6 +58,14 @@ class KerasRunner:
                 facts = {**self.blueprint.facts, "penalty": penalty if isfinite(penalty) else 0}
                 self.blueprint = replace(self.blueprint, facts=facts)
 
+    def begin(self) -> int | None:
+        size = None
+        for layer in self.model._flatten_layers():
+            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states:
+                layer.reset_state()
+                size = keras.tree.flatten(layer.states)[0].shape[0]
+        return size
+
     def predict(self, x: Inputs) -> dict[str, np.ndarray]:
         self._build_on(x)
         with self._explained(x):

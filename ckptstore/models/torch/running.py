@@ -53,6 +53,9 @@ class TorchRunner:
     def load(self, weights: Tensors) -> None:
         self._sources = load(self.model, weights, self.blueprint)
 
+    def begin(self) -> int | None:
+        return None  # a module's state is in its buffers, or in code of its own
+
     def predict(self, x: Inputs) -> dict[str, np.ndarray]:
         with _evaluating(self.model):
             result = self._call(x)
