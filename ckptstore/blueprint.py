@@ -26,7 +26,8 @@ class Blueprint:
 
     version    the framework's
     outputs    for each output in order: {name, loss, from_logits, weight}. `loss` is Keras's
-               snake_case name for it, such as sparse_categorical_crossentropy, or None
+               snake_case name for it, such as sparse_categorical_crossentropy, or None;
+               `own_loss` then names the user's
     penalised  true if the recorded loss is more than the outputs' plain losses (regularisers,
                label smoothing, a custom step), so that predictions alone cannot reproduce it
     penalty    from a runner: what weight regularisers add to the loss of the loaded weights
@@ -47,3 +48,10 @@ class Blueprint:
         files = {name: array.tobytes() for name, array in tensors.load().items()}
         head = json.loads(files.pop(_HEAD))
         return cls(files={n.removeprefix("files/"): data for n, data in files.items()}, **head)
+
+
+def loss_in(tensors: Tensors) -> str:
+    """Tells apart the losses of stored blueprints, whose files may be large and are not read."""
+    outputs = json.loads(tensors[_HEAD].tobytes())["facts"].get("outputs") or ()
+    named = [(x.get("loss") or x.get("own_loss") or "", x.get("weight", 1)) for x in outputs]
+    return " + ".join(f"{w:g} {name.removeprefix('sparse_')}" for name, w in named if name and w)

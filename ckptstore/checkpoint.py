@@ -20,6 +20,9 @@ class Contents(Protocol):
     def part(self, name: str) -> Tensors | None:
         """The `weights`, the `blueprint` or the `validation` data, if it was stored."""
 
+    def identity(self, name: str) -> str:
+        """Equal for checkpoints that share this part. It reads nothing."""
+
     def cached(self, key: str) -> Tensors | None:
         """What `cache` kept under this key, unless it is gone or damaged."""
 

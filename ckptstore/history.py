@@ -8,6 +8,7 @@ from itertools import pairwise
 from numbers import Integral
 from typing import Any, overload
 
+from ckptstore.blueprint import loss_in
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, NotApplicableError, some
 from ckptstore.metrics import DEFAULT_METRICS, Mode, direction_by_name
@@ -29,6 +30,7 @@ class History(Sequence[Checkpoint]):
         self._checkpoints = tuple(checkpoints)
         self._metric, self._mode = metric, mode
         self._whole = self  # a selection ranks as the history that it came from does
+        self._losses: dict[str, str] = {}
 
     @classmethod
     def joined(cls, histories: Sequence[History]) -> History:
@@ -81,6 +83,11 @@ class History(Sequence[Checkpoint]):
         latest = {c.run_id: c.validated_on for c in self if c.validated_on}
         return len(set(latest.values())) <= 1
 
+    @property
+    def one_loss(self) -> bool:
+        """False if the metric is a loss, and the runs were last trained with different ones."""
+        return len(self._by_loss([max(run, key=lambda c: c.order) for run in self.by_run()])) < 2
+
     def best(self, k: int = 1) -> History:
         """The k best, best first; the earlier wins a tie. NaN and missing values never rank."""
         scored = self._scored()
@@ -91,14 +98,19 @@ class History(Sequence[Checkpoint]):
             )
         if len(latest := self._on_latest_validation()) < len(self):
             notice(
-                f"the validation data of {self._subject} changed between fits, so only the "
-                "checkpoints that were validated on the latest are ranked."
+                f"the validation data or the loss of {self._subject} changed between fits, so only "
+                "the checkpoints that were validated with the latest are ranked."
             )
             return latest.best(k)
         if not self.one_pool:
             raise NotApplicableError(
                 f"{self._subject} were validated on different data, so their scores cannot be "
                 "ranked together. Choose one with --run, or use rie, which selects within each."
+            )
+        if not self.one_loss:
+            raise NotApplicableError(
+                f"{self._subject} have different losses, so {self.metric} cannot rank them "
+                "together. Choose another --metric, or use rie, which selects within each."
             )
         sign = 1 if self.mode == "min" else -1
         scored.sort(key=lambda pair: (sign * pair[0], pair[1].order))
@@ -135,7 +147,9 @@ class History(Sequence[Checkpoint]):
         return self._group(lambda checkpoint: (checkpoint.run_id, checkpoint.cycle))
 
     def by_validation(self) -> list[History]:
-        """Each run, split where a later fit took other validation data. The latest comes last."""
+        """Each run, split where a later fit took other validation data or, if the metric is a loss,
+        another loss. The latest comes last.
+        """
         return [part for run in self.by_run() for part in run._by_validation()]
 
     def rows(self) -> list[dict[str, Any]]:
@@ -146,6 +160,10 @@ class History(Sequence[Checkpoint]):
         return rows
 
     def _by_validation(self) -> list[History]:
+        parts = [part for stage in self._by_data() for part in stage._by_loss(stage)]
+        return sorted(parts, key=lambda part: max(c.order for c in part))
+
+    def _by_data(self) -> list[History]:
         # Data that is sampled or augmented at random hashes anew each time that it is opened.
         # So a change counts only as a cycle starts, and not if every checkpoint brings one.
         hashed = sorted((c for c in self if c.validated_on), key=lambda c: c.order)
@@ -155,12 +173,24 @@ class History(Sequence[Checkpoint]):
             b for a, b in pairwise(hashed) if a.validated_on != b.validated_on and a.cycle < b.cycle
         ]
         cycles, data = [c.cycle for c in changes], [c.validated_on for c in (hashed[0], *changes)]
-        parts = self._group(lambda checkpoint: data[bisect(cycles, checkpoint.cycle)])
-        return sorted(parts, key=lambda part: max(c.order for c in part))
+        return self._group(lambda checkpoint: data[bisect(cycles, checkpoint.cycle)])
+
+    def _by_loss(self, checkpoints: Sequence[Checkpoint]) -> list[History]:
+        selection = self._select(checkpoints)
+        blueprints = {c.contents.identity("blueprint") for c in checkpoints}
+        if len(blueprints) < 2 or not self.can_rank or "loss" not in self.metric:
+            return [selection]
+        known = all(map(self._loss_of, checkpoints))  # an imported file may not tell
+        return selection._group(self._loss_of) if known else [selection]
+
+    def _loss_of(self, checkpoint: Checkpoint) -> str:
+        known, key = self._whole._losses, checkpoint.contents.identity("blueprint")
+        if key not in known:
+            stored = checkpoint.contents.part("blueprint")
+            known[key] = "" if stored is None else loss_in(stored)
+        return known[key]
 
     def _on_latest_validation(self) -> History:
-        if len({c.validated_on for c in self if c.validated_on}) < 2:
-            return self
         kept: list[Checkpoint] = []
         for run in self.by_run():
             kept += next((part for part in run._by_validation()[::-1] if part.can_rank), run)

@@ -120,7 +120,7 @@ def install(session: Session) -> Undo:
             return train(trainer, *args, **kwargs)
         finally:
             trainer.remove_callback(recorder)
-            recorder.leave()  # the Trainer calls no hook after an exception
+            recorder.leave(failing=True)  # the Trainer calls no hook after an exception
 
     return wrap_method(Trainer, "train", recorded)
 

@@ -71,6 +71,9 @@ class StoredContents:
     def part(self, name: str) -> Tensors | None:
         return StoredPart(self, name) if name in self._record.parts else None
 
+    def identity(self, name: str) -> str:
+        return repr(self._record.parts.get(name))
+
     def use[Result](
         self, part: str, action: Callable[[Packed], Result], names: Iterable[str]
     ) -> Result:

@@ -33,6 +33,6 @@ class SessionHolder:
 
     def _finish(self, model: Any, *, failing: bool = False) -> None:
         """Wait for the checkpoints. If an error is on its way out already, raise no other."""
-        self.session.finish(model)
+        self.session.finish(model, failing=failing)
         if self._owns_session and not failing:
             self.session.close()

@@ -88,8 +88,11 @@ class _Contest:
         self.holdout, self.scorer = holdout, holdout.scorer
         self.tests = [] if test is None else [self.scorer.on(test)]
         picks = [(run.best() if run.can_rank else run.last())[0] for run in runs]
-        self.scorer.prefetch(picks[:1], *self.tests)  # bad data is refused before any long work
-        self.scorer.prefetch(picks, *self.tests)
+        self.scorer.prefetch(picks[-1:], *self.tests)  # bad data is refused before any long work
+        with suppress(CkptError):  # all at once, for an executor; `_fits` meets any fault again
+            self.scorer.prefetch(picks, *self.tests)
+        runs = [run for run, pick in zip(runs, picks, strict=True) if self._fits(pick)]
+        picks = [pick for pick in picks if any(pick in run for run in runs)]
         checks = {pick: sanity.reproduction(pick, self.scorer) for pick in picks}
         self.runs = self._narrowed(runs, sanity.owners(runs, list(checks.values()), self.scorer))
         picks = [pick for pick, run in zip(picks, runs, strict=True) if run in self.runs]
@@ -152,10 +155,21 @@ class _Contest:
         *earlier, latest = run.by_validation()
         if earlier:
             self.notes.append(
-                f"the validation data of {run[0].run} changed between fits, so the checkpoints "
-                f"that are compared are those validated on the latest, from {latest[0]}."
+                f"the validation data or the loss of {run[0].run} changed between fits, so only "
+                f"the checkpoints validated with the latest are compared, from {latest[0]}."
             )
         return latest
+
+    def _fits(self, pick: Checkpoint) -> bool:
+        """One script may train models for several tasks, as an autoencoder before a classifier."""
+        try:
+            self.scorer.prefetch([pick], *self.tests)
+        except DamageError, StorageError:
+            raise
+        except CkptError as error:
+            self.notes.append(f"{pick.run} is left out: {error}")
+            return False
+        return True
 
     def _narrowed(self, runs: list[History], kept: list[History]) -> list[History]:
         if len(kept) < len(runs):
@@ -168,7 +182,7 @@ class _Contest:
 
     def _baseline(self, picks: list[Checkpoint]) -> _Entry:
         pool = History.joined(self.runs)
-        if pool.can_rank and pool.one_pool:
+        if pool.can_rank and pool.one_pool and pool.one_loss:
             best = pool.best()[0]
         else:
             best = min(picks, key=self.holdout.loss)

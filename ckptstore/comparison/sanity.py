@@ -76,9 +76,11 @@ def owners(
 ) -> list[History]:
     """The runs that may be judged on this data. In k-fold, one's validation is others' training."""
     hashes = [run[-1].validated_on for run in runs]
-    if len(runs) == 1 or (all(hashes) and len(set(hashes)) == 1):
-        return list(runs)
     exact = [bool(check and check.within(_EXACT)) for check in checks]
+    if len(runs) == 1 or (all(hashes) and len(set(hashes)) == 1):
+        # The hashes are of inputs alone, and a script may fit a model to each of several targets.
+        foreign = [any(exact) and check and check.sure and check.failed for check in checks]
+        return [run for run, is_foreign in zip(runs, foreign, strict=True) if not is_foreign]
     identities = scorer.open().data.identities() if any(hashes) else ()
     own = {next((found for found in identities if found in hashes), None)} - {None}
     own = own or {found for found, same in zip(hashes, exact, strict=True) if found and same}

@@ -48,7 +48,7 @@ def trials(
         scopes = [(runs, False)]
     else:
         scopes = [([leader], False)]
-        if len(runs) > 1 and History.joined(runs).one_pool:
+        if len(runs) > 1 and (pool := History.joined(runs)).one_pool and pool.one_loss:
             scopes.append((runs, True))
     for source, pooled in scopes:
         count = sum(map(len, source))

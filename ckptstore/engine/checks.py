@@ -1,7 +1,7 @@
 """Refusing, by name, weights that it would be wrong to combine."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -38,12 +38,21 @@ def varying_tensors(members: Sequence[Member], blueprint: Blueprint) -> set[str]
 
 
 def check_common_origin(first: Member, other: Member, varying: set[str]) -> None:
-    """Refuse two runs whose weights are unrelated: their mean is far worse than either.
+    """Refuse two runs whose weights are unrelated: their mean is far worse than either."""
+    if are_unrelated(first.weights, other.weights, varying):
+        raise NotApplicableError(
+            f"{first.label} and {other.label} show no common origin, so averaging their weights "
+            "would ruin both. Use --strategy rie, which combines their predictions."
+        )
 
-    Fine-tunes of one model stay strongly correlated, and separate initialisations do not. Samples
-    too small to tell the difference, and a minority of fresh layers such as a new head, pass.
+
+def are_unrelated(first: Tensors, other: Tensors, varying: Container[str]) -> bool:
+    """Fine-tunes of one model stay strongly correlated, and separate initialisations do not.
+
+    Samples too small to tell the difference, and a minority of fresh layers such as a new head,
+    count for nothing.
     """
-    specs = first.weights.specs
+    specs = first.specs
     matrices = [n for n, spec in specs.items() if len(spec.shape) > 1 and is_inexact(spec.dtype)]
     related = sum(specs[name].size for name in matrices if name not in varying)
     unrelated = 0
@@ -52,18 +61,14 @@ def check_common_origin(first: Member, other: Member, varying: set[str]) -> None
         size = specs[name].size
         start = max(0, (size - _SAMPLE_LENGTH) // 2)
         sample = [Slice(name, start, min(size, start + _SAMPLE_LENGTH))]
-        a, b = (m.weights.read(sample).real.astype(np.float64) for m in (first, other))
+        a, b = (x.read(sample).real.astype(np.float64) for x in (first, other))
         with np.errstate(all="ignore"):
             correlation = np.corrcoef(a, b)[0, 1]
         if correlation < _RELATED + 2 / np.sqrt(a.size):
             unrelated += size
         elif np.isfinite(correlation):
             related += size
-    if unrelated > related:
-        raise NotApplicableError(
-            f"{first.label} and {other.label} show no common origin, so averaging their weights "
-            "would ruin both. Use --strategy rie, which combines their predictions."
-        )
+    return unrelated > related
 
 
 def _check_structure(first: Member, other: Member) -> None:

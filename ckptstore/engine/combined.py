@@ -245,5 +245,5 @@ def _fetch_into(out: np.ndarray, fetch: Fetch, member: Member, block: Block) -> 
 def _diverged(member: Member, piece: Slice) -> CkptError:
     return NotApplicableError(
         f"tensor {piece.name!r} of {member.label} holds NaN or infinity: training diverged. "
-        "Leave that checkpoint out, with a smaller k or a strategy that ranks, such as cs."
+        "Use a strategy that ranks, such as cs, with a k that leaves that checkpoint out."
     )

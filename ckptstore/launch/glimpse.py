@@ -1,10 +1,11 @@
-"""A cheap hash of weights, to notice that a script has put a model back to its start."""
+"""Cheap looks at weights, to notice that a script has started a model over."""
 
 from contextlib import suppress
 from typing import Any
 
 from ckptstore import models
 from ckptstore.blocks import Slice
+from ckptstore.engine.checks import are_unrelated
 from ckptstore.tensors import Tensors, hash_text
 
 _LENGTH = 64
@@ -21,3 +22,8 @@ def glimpse_of_model(model: Any) -> str | None:
         with suppress(Exception):  # the first checkpoint meets the same fault, and reports it
             return glimpse(models.weights_of(model))
     return None
+
+
+def is_initialised_anew(model: Any, before: Tensors) -> bool:
+    now = models.weights_of(model)
+    return now.specs == before.specs and are_unrelated(now, before, now.specs)

@@ -18,7 +18,7 @@ from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
-from ckptstore.launch.glimpse import glimpse, glimpse_of_model
+from ckptstore.launch.glimpse import glimpse, glimpse_of_model, is_initialised_anew
 from ckptstore.launch.ledger import Entry, Ledger
 from ckptstore.notices import notice
 from ckptstore.recording import Recording
@@ -48,6 +48,11 @@ class _Spell:
     start: Checkpoint | None
     key: str
 
+    @property
+    def has_moved(self) -> bool:
+        reached = self.recording.last_epoch, self.recording.last_step
+        return self.start is None or reached != (self.start.epoch, self.start.step)
+
     def report(self, closed: bool = False, error: str | None = None) -> None:
         if ledger := Ledger.inherited():
             entry = Entry(self.recording.name, self.recording.exact_name, closed, error)
@@ -68,6 +73,8 @@ class _Spell:
 # may be another session that takes up its run.
 _runs: dict[tuple[int, str, str | None], _Run] = {}
 _spells: list[_Spell] = []
+_forks: set[tuple[str, int]] = set()
+"""The checkpoints that a finished fit went on from. Another fit from one must not supersede it."""
 _lock = threading.RLock()
 
 
@@ -123,22 +130,28 @@ class Session:
             where = (id(model), self.store.location, self.run)
             gone = weakref.ref(model, lambda _: _runs.pop(where, None))
             known, origin = _runs.get(where), None if resuming else glimpse_of_model(model)
-            if known and origin and origin == known.origin and self._has_moved(known):
+            history = self._history(known.exact_name) if known and known.exact_name else ()
+            if known and origin and history and self._starts_over(model, origin, known, history):
                 known = None
             origin = known.origin if known else origin
             if known and known.exact_name:
-                start = self._going_on(model, known.exact_name, resuming, epoch)
+                start = self._going_on(model, history, resuming, epoch)
             else:
                 start = self._resumed(model, epoch) if resuming else None
+            if start and (start.run_id, start.sequence) in _forks:
+                notice(f"a finished fit went on from {start} already, so this is a new run.")
+                start = known = None
             recording = self._continue(start) if start else None
             if recording is None:
                 # If this fails, the next try takes the same name.
                 run = _runs[where] = known or _Run(gone, self._free_name(), None, origin)
                 start, recording = None, self._record(run.name)
-            elif known:
-                recording.new_cycle()
-            else:
+            elif recording.superseded:
+                notice(f"resuming from {start}, superseding the {recording.superseded} after it.")
+            elif not known:
                 notice(f"resuming from {start}.")
+            if start and known:
+                recording.new_cycle()
             _runs[where] = _Run(gone, recording.name, recording.exact_name, origin)
             self._claim(recording.name)
             _spells.append(_Spell(self, weakref.ref(model), recording, start, _new_key()))
@@ -169,12 +182,14 @@ class Session:
             self.report_fault(message)
         self._errors.append(StorageError(message))
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: Any, *, failing: bool = False) -> None:
         """Wait for a model's checkpoints, and free its writer and buffers. It never raises."""
         with _lock:
             for spell in list(_spells):
                 if spell.session is self and spell.model() is model:
                     spell.close()
+                    if spell.start and spell.has_moved and not failing:
+                        _forks.add((spell.start.run_id, spell.start.sequence))
 
     def close(self) -> None:
         """Finish every model, then raise if a checkpoint was lost. The session stays usable."""
@@ -189,19 +204,22 @@ class Session:
     def _rivals(self, spell: _Spell) -> bool:
         return (spell.session.store.location, spell.session.run) == (self.store.location, self.run)
 
-    def _has_moved(self, run: _Run) -> bool:
-        """Whether training changed the weights, so that finding them as they were is a reset."""
-        history = self._history(run.exact_name) if run.exact_name else ()
+    def _starts_over(
+        self, model: Any, glimpsed: str, run: _Run, history: Sequence[Checkpoint]
+    ) -> bool:
+        """Whether a model that has trained is back at its first weights, or has fresh ones."""
         with suppress(CkptError):
-            return bool(history) and glimpse(history[-1].weights) != run.origin
+            if glimpsed == run.origin:
+                return glimpse(history[-1].weights) != run.origin
+            is_new = is_initialised_anew(model, history[-1].weights)
+            return is_new and self.store.locate(model, run.exact_name) is None
         return False
 
     def _going_on(
-        self, model: Any, run: str, resuming: bool, epoch: int | None
+        self, model: Any, history: Sequence[Checkpoint], resuming: bool, epoch: int | None
     ) -> Checkpoint | None:
         """Where the run of a model that was seen before goes on from."""
-        history = self._history(run)
-        match = self.store.locate(model, run) if resuming and history else None
+        match = self.store.locate(model, history[-1].exact_run) if resuming and history else None
         # Weights and epoch must agree to go back: restoring the best weights is no resume.
         if match and epoch in (None, match.epoch):
             return match

@@ -30,5 +30,5 @@ def describe(run: Run) -> str:
 
 
 def next_step(run: Run) -> str:
-    strategy = "cs" if run.row()["metric"] else "swa"  # which needs nothing to rank by
+    strategy = "cs" if run.history.can_rank else "swa"  # which needs nothing to rank by
     return f"Next: `ckpt ls`, or `ckpt ensemble --strategy {strategy}`."

@@ -83,6 +83,8 @@ class Recording:
         records = self._writer.run.records if self._writer else []
         self._family = records[-1].family if records else family or os.urandom(8).hex()
         self._timeline = Timeline(records, start, ordered)
+        self.superseded = self._timeline.superseded
+        """How many checkpoints came after the one that it resumes from."""
         self._line = background.Line()
         self._buffers: list[tuple[Buffered, threading.Event]] = []
         self._staged: _Staged | None = None

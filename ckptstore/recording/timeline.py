@@ -31,11 +31,13 @@ class Timeline:
         self._earlier = current(records)
         self._spans = sorted({(a, b) for record in records for a, b in record.supersedes})
         self._begun = self._cycle_is_due = False
+        count = len(self._earlier)
         if start is None:
-            self._go_back(len(self._earlier))
+            self._go_back(count)
         else:
             self._go_back(sum((*r.position, r.sequence) <= start.order[1:] for r in self._earlier))
             self.epoch, self.step = start.epoch, start.step
+        self.superseded = count - len(self._earlier)
 
     def new_cycle(self) -> None:
         self._cycle_is_due = True

@@ -1,0 +1,103 @@
+"""Scripts that fit more than once: with other losses, other weights or other labels."""
+
+from contextlib import nullcontext
+
+import keras
+import pytest
+
+from ckptstore import NotApplicableError
+from tests.keras import zoo
+from tests.keras.zoo import X, Y
+
+
+def fit(model, y=Y, **options):
+    data = {"x": X[:32], "y": y[:32], "validation_data": (X[32:], y[32:])}
+    return model.fit(**data, **{"epochs": 2, "verbose": 0} | options)
+
+
+def hundredth(y, p):
+    return keras.losses.sparse_categorical_crossentropy(y, p) / 100
+
+
+def tenth(y, p):
+    return 10 * hundredth(y, p)
+
+
+def epochs(checkpoints):
+    return sorted(checkpoint.epoch for checkpoint in checkpoints)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ranked"),
+    [
+        ({"loss": hundredth}, {}, [3, 4]),
+        ({"loss": hundredth}, {"loss": tenth}, [3, 4]),
+        ({"loss_weights": 0.01}, {}, [3, 4]),
+        ({}, {"loss": keras.losses.SparseCategoricalCrossentropy()}, [1, 2, 3, 4]),
+    ],
+)
+def test_only_the_latest_loss_ranks_and_each_keeps_its_best(store, first, second, ranked):
+    model = zoo.stack()
+    with store.autorecord("r", save_validation=True):
+        for options in (first, second):
+            fit(zoo.compiled(model, metrics=["accuracy"], **options))
+    assert epochs(store.history().best(4)) == ranked
+    assert epochs(store.history(metric="val_accuracy").best(4)) == [1, 2, 3, 4]
+    assert epochs(store.compare(strategies=[]).runs[0]) == ranked
+    store.prune("best=2,lks=0")
+    assert len(store.history()) == (4 if ranked == [3, 4] else 2)
+
+
+def test_runs_with_different_losses_are_compared_by_one(store):
+    with store.autorecord("r", save_validation=True):
+        fit(zoo.stack(loss=hundredth), epochs=1)
+        fit(zoo.stack(), epochs=8)
+    with pytest.raises(NotApplicableError, match="different losses"):
+        store.ensemble("cs", "r*")
+    picks = [run.best()[0] for run in store.history("r*").by_run()]
+    least = min(100 * picks[0].metrics["val_loss"], picks[1].metrics["val_loss"])
+    baseline = store.compare("r*", strategies=["cs"]).baseline
+    assert baseline.validation["log_loss"] == pytest.approx(least, rel=1e-4)
+
+
+@pytest.mark.parametrize("failing", [False, True])
+def test_a_second_branch_supersedes_only_one_that_failed(store, capsys, failing):
+    def fail(epoch, logs):
+        if failing and epoch == 3:
+            raise KeyboardInterrupt
+
+    model = zoo.stack()
+    with store.autorecord("r", keep="best=50"):
+        fit(model)
+        warm = model.get_weights()
+        with pytest.raises(KeyboardInterrupt) if failing else nullcontext():
+            callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=fail)]
+            fit(model, initial_epoch=2, epochs=4, callbacks=callbacks)
+        model.set_weights(warm)
+        fit(model, initial_epoch=2, epochs=4)
+    found = [epochs(run.history) for run in store.runs()]
+    assert found == ([[1, 2, 3, 4]] if failing else [[1, 2, 3, 4], [3, 4]])
+    assert ("superseding the 1 after it" in capsys.readouterr().err) == failing
+
+
+@pytest.mark.parametrize(("fresh", "runs"), [(slice(None), 2), (slice(-2, None), 1)])
+def test_a_model_that_is_initialised_anew_is_a_new_run_but_a_new_head_is_not(store, fresh, runs):
+    keras.utils.set_random_seed(0)
+    model, other = (zoo.stack(keras.layers.Dense(32), keras.layers.Dense(32)) for _ in range(2))
+    with store.autorecord("r"):
+        fit(model)
+        for variable, value in zip(model.weights[fresh], other.weights[fresh], strict=True):
+            variable.assign(value)
+        fit(model)
+    assert len(store.runs()) == runs
+
+
+@pytest.mark.parametrize("labels", [X, 5 * X[:, :1]])
+def test_a_sibling_that_learns_other_labels_is_left_out(store, labels):
+    with store.autorecord("r", save_validation=True):
+        for y in (labels, -X[:, 1:2]):
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(y.shape[1])])
+            fit(zoo.compiled(model, keras.optimizers.SGD(0.005), loss="mse"), y)
+    comparison = store.compare(strategies=["cs", "rie"])
+    assert [run[0].run for run in comparison.runs] == ["r-2"]
+    assert "left out" in comparison.notes[0]
