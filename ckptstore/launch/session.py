@@ -25,6 +25,10 @@ from ckptstore.recording import Recording
 from ckptstore.retention import parse_rules
 from ckptstore.store import Store
 
+_MANY_CYCLES = 10
+_Position = tuple[str, int | None, int | None]
+"""A run's id, an epoch and a step."""
+
 
 @dataclass(frozen=True, eq=False)
 class _Run:
@@ -38,20 +42,50 @@ class _Run:
     """A glimpse of the weights that the run started from."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Spell:
-    """An open recording: one call of `fit`."""
+    """An open recording: one call of `fit`, or a loop of them."""
 
     session: Session
     model: weakref.ref[Any]
     recording: Recording
     start: Checkpoint | None
     key: str
+    paused_at: str | None = None
+    """Between two fits, a glimpse of the weights."""
+
+    def __post_init__(self) -> None:
+        self._began = self._position
+        self._loops = self.start is not None and self.start.cycle >= _MANY_CYCLES
+
+    def end_fit(self, model: Any) -> None:
+        """Opening a run reads all its records, so a loop of fits keeps its run open."""
+        if self._position != self._began:
+            _forks.add(self._began)
+        self.recording.drain()
+        if self._loops and not self.recording.lost:
+            self.paused_at = glimpse_of_model(model)
+        if self.paused_at:
+            self.report(closed=True)
+        else:
+            self.close()
+
+    def takes_up(self, model: Any, resuming: bool, epoch: int | None) -> bool:
+        """Begin another fit, if it goes on from where the last one ended."""
+        run = self.recording
+        if not self.paused_at or (resuming and epoch != run.last_epoch):
+            return False
+        if glimpse_of_model(model) != self.paused_at:
+            return False
+        self.start = self.paused_at = run.validated_on = run.validation = None
+        self._began = self._position
+        run.new_cycle()
+        self.report()
+        return True
 
     @property
-    def has_moved(self) -> bool:
-        reached = self.recording.last_epoch, self.recording.last_step
-        return self.start is None or reached != (self.start.epoch, self.start.step)
+    def _position(self) -> _Position:
+        return self.recording.id, self.recording.last_epoch, self.recording.last_step
 
     def report(self, closed: bool = False, error: str | None = None) -> None:
         if ledger := Ledger.inherited():
@@ -73,7 +107,7 @@ class _Spell:
 # may be another session that takes up its run.
 _runs: dict[tuple[int, str, str | None], _Run] = {}
 _spells: list[_Spell] = []
-_forks: set[tuple[str, int]] = set()
+_forks: set[_Position] = set()
 """The checkpoints that a finished fit went on from. Another fit from one must not supersede it."""
 _lock = threading.RLock()
 
@@ -125,6 +159,9 @@ class Session:
         """
         with _lock:
             for spell in list(_spells):
+                is_ours = spell.session is self and spell.model() is model
+                if is_ours and spell.takes_up(model, resuming, epoch):
+                    return spell.recording
                 if spell.model() is None or (spell.model() is model and self._rivals(spell)):
                     spell.close()
             where = (id(model), self.store.location, self.run)
@@ -138,7 +175,7 @@ class Session:
                 start = self._going_on(model, history, resuming, epoch)
             else:
                 start = self._resumed(model, epoch) if resuming else None
-            if start and (start.run_id, start.sequence) in _forks:
+            if start and (start.run_id, start.epoch, start.step) in _forks:
                 notice(f"a finished fit went on from {start} already, so this is a new run.")
                 start = known = None
             recording = self._continue(start) if start else None
@@ -183,13 +220,14 @@ class Session:
         self._errors.append(StorageError(message))
 
     def finish(self, model: Any, *, failing: bool = False) -> None:
-        """Wait for a model's checkpoints, and free its writer and buffers. It never raises."""
+        """Wait for a model's checkpoints as its fit ends. It never raises."""
         with _lock:
             for spell in list(_spells):
                 if spell.session is self and spell.model() is model:
-                    spell.close()
-                    if spell.start and spell.has_moved and not failing:
-                        _forks.add((spell.start.run_id, spell.start.sequence))
+                    if failing:
+                        spell.close()
+                    else:
+                        spell.end_fit(model)
 
     def close(self) -> None:
         """Finish every model, then raise if a checkpoint was lost. The session stays usable."""

@@ -101,3 +101,22 @@ def test_a_sibling_that_learns_other_labels_is_left_out(store, labels):
     comparison = store.compare(strategies=["cs", "rie"])
     assert [run[0].run for run in comparison.runs] == ["r-2"]
     assert "left out" in comparison.notes[0]
+
+
+@pytest.mark.parametrize("counting", [False, True])
+def test_a_loop_of_fits_stops_opening_its_run_and_still_sees_changes(store, monkeypatch, counting):
+    opened, record = [], store.record
+    monkeypatch.setattr(store, "record", lambda *a, **k: opened.append(a) or record(*a, **k))
+    model = zoo.stack()
+    first = model.get_weights()
+    with store.autorecord("r"):
+        for done in range(15):
+            fit(model, initial_epoch=done * counting, epochs=done * counting + 1)
+        assert (len(opened), len(store.history())) == (11, 15)
+        model.fit(X, Y, verbose=0)
+        model.set_weights(first)
+        fit(model, epochs=1)
+    looped, reset = store.runs()
+    assert [(c.epoch, c.cycle) for c in looped.history] == [(n, n) for n in range(1, 17)]
+    assert [c.validated_on is None for c in looped.history[-2:]] == [False, True]
+    assert (looped.state, epochs(reset.history)) == ("finished", [1])
