@@ -64,12 +64,18 @@ def streamed_batch(item: Any) -> Batch:
 
 def collated(batch: Sequence[Any]) -> tuple[Any, ...]:
     """A torch `DataLoader`'s batch, without a row number, group or file name after its labels."""
-    if len(batch) == 3:
-        is_tensor = hasattr(third := batch[2], "is_floating_point")
-        if not is_tensor or (third.ndim == 1 and not third.is_floating_point()):
-            notice("the third item of each sample is left out: it is no sample weight.")
-            return tuple(batch[:2])
+    if len(batch) == 3 and not _could_weigh(batch[2]):
+        notice("the third item of each sample is left out: it is no sample weight.")
+        return tuple(batch[:2])
     return tuple(batch)
+
+
+def _could_weigh(item: Any) -> bool:
+    if hasattr(item, "dtype"):
+        return item.ndim > 1 or "float" in str(item.dtype)
+    if isinstance(item, Mapping | list | tuple):
+        return all(map(_could_weigh, item.values() if isinstance(item, Mapping) else item))
+    return isinstance(item, float)
 
 
 def in_memory(source: Any) -> bool:

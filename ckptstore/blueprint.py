@@ -50,8 +50,10 @@ class Blueprint:
         return cls(files={n.removeprefix("files/"): data for n, data in files.items()}, **head)
 
 
-def loss_in(tensors: Tensors) -> str:
-    """Tells apart the losses of stored blueprints, whose files may be large and are not read."""
+def loss_in(tensors: Tensors, metric: str) -> str:
+    """What a metric is made of, if it is a loss and a stored blueprint tells. No file is read."""
     outputs = json.loads(tensors[_HEAD].tobytes())["facts"].get("outputs") or ()
+    if metric.removeprefix("val_") != "loss":  # one output's own loss is not weighted
+        outputs = [x | {"weight": 1} for x in outputs if metric.endswith(f"{x['name']}_loss")]
     named = [(x.get("loss") or x.get("own_loss") or "", x.get("weight", 1)) for x in outputs]
     return " + ".join(f"{w:g} {name.removeprefix('sparse_')}" for name, w in named if name and w)

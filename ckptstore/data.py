@@ -157,7 +157,7 @@ def _read(dataset: Any) -> Iterator[Batch]:
         promised, nbytes = count or operator.length_hint(dataset), 0
         items = map(dataset.__getitem__, range(count)) if count else dataset
         if hasattr(dataset, "collate_fn"):
-            items = (collated(item) if isinstance(item, list) else item for item in items)
+            items = (collated(x) if isinstance(x, list | tuple) else x for x in items)
         for number, batch in enumerate(map(streamed_batch, items), 1):
             nbytes += sum(array.nbytes for array in batch.flat().values())
             if number > promised and (number > _MOST_BATCHES or nbytes > _MOST_BYTES):

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
@@ -10,7 +11,7 @@ from typing import Any, overload
 
 from ckptstore.blueprint import loss_in
 from ckptstore.checkpoint import Checkpoint
-from ckptstore.errors import CkptError, NotApplicableError, some
+from ckptstore.errors import CkptError, DamageError, NotApplicableError, some
 from ckptstore.metrics import DEFAULT_METRICS, Mode, direction_by_name
 from ckptstore.notices import notice
 from ckptstore.tables import html_table
@@ -186,8 +187,10 @@ class History(Sequence[Checkpoint]):
     def _loss_of(self, checkpoint: Checkpoint) -> str:
         known, key = self._whole._losses, checkpoint.contents.identity("blueprint")
         if key not in known:
-            stored = checkpoint.contents.part("blueprint")
-            known[key] = "" if stored is None else loss_in(stored)
+            known[key] = ""
+            with suppress(DamageError):  # whatever needs the blueprint will report it
+                if (stored := checkpoint.contents.part("blueprint")) is not None:
+                    known[key] = loss_in(stored, self.metric)
         return known[key]
 
     def _on_latest_validation(self) -> History:

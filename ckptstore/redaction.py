@@ -13,7 +13,13 @@ _SECRET_NAME = re.compile(
     r"|(?:^|[-_.])(?:key|pass|pwd|credentials?|auth|sas))$",
     re.IGNORECASE,
 )
-_OFTEN_HARMLESS = re.compile(r"token|signature|[-_.]?key", re.IGNORECASE)
+_SURELY_SECRET = re.compile(
+    r"(?:(?:api|access|secret)[-_]?key|secret|passw(?:or)?d|passphrase|pwd|credentials?"
+    r"|connection[-_]?string|(?:db|sql|user|admin|root|mail|smtp|ftp|ssh|proxy)[-_.]pass)$",
+    re.IGNORECASE,
+)
+_PLAIN_QUERY = re.compile(r"""\?(?![^\s"']*(?:sig|token|key|secret|pass|auth))""", re.IGNORECASE)
+_TOKEN_ID = re.compile(r"\d{1,6}")
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w+/=.-]{20,}")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])([\w.-]+)(["']?\s*[=:]\s*|\s+)(?=("[^"]*"|'[^']*'|[^\s,]+))"""
@@ -54,24 +60,26 @@ def redact_command(command: Iterable[str]) -> list[str]:
 @lru_cache(maxsize=4096)
 def is_secret(name: str, value: str) -> bool:
     """For a setting that is lost if it is hidden."""
-    return _is_secret_by_name(name, value) or holds_secret(value)
+    return _is_secret_by_name(name, value) or redact(value) != value or holds_secret(value)
 
 
 def holds_secret(text: str) -> bool:
     """For text that is lost if it is hidden: a setting's value, or a file of settings."""
     for match in _secret_assignments(text):
-        name, joiner, value = match.groups()
-        is_text = joiner[0] not in _QUOTES or value[0] in _QUOTES  # not JSON's null, or a number
-        if is_text and _is_secret_by_name(name, value.strip(_QUOTES)):
+        name, joiner, value = match[1], match[2], re.split(r"[;&}]", match[3])[0]
+        in_a_vocabulary = joiner[0] in _QUOTES and _TOKEN_ID.fullmatch(value)
+        if not in_a_vocabulary and _is_secret_by_name(name, value.strip(_QUOTES)):
             return True
+    text = _PLAIN_QUERY.sub(" ", text)
     return redact(text) != text
 
 
 def _is_secret_by_name(name: str, value: str) -> bool:
-    """A `pad_token` or a `sort_key` is no secret."""
-    if value.lower() in _BLANK or not (ending := _SECRET_NAME.search(name)):
+    """A `pad_token`, a `sort_key` or a `low_pass` is no secret."""
+    if value.lower() in _BLANK or not _SECRET_NAME.search(name):
         return False
-    return not _OFTEN_HARMLESS.fullmatch(ending[0]) or bool(_RANDOM_LOOKING.fullmatch(value))
+    is_login = name.lower().endswith("auth") and ":" in value
+    return is_login or bool(_SURELY_SECRET.search(name) or _RANDOM_LOOKING.fullmatch(value))
 
 
 def _redact_assignments(word: str) -> str:

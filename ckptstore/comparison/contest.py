@@ -91,11 +91,14 @@ class _Contest:
         self.scorer.prefetch(picks[-1:], *self.tests)  # bad data is refused before any long work
         with suppress(CkptError):  # all at once, for an executor; `_fits` meets any fault again
             self.scorer.prefetch(picks, *self.tests)
-        runs = [run for run, pick in zip(runs, picks, strict=True) if self._fits(pick)]
-        picks = [pick for pick in picks if any(pick in run for run in runs)]
-        checks = {pick: sanity.reproduction(pick, self.scorer) for pick in picks}
+        checks = {
+            pick: sanity.reproduction(pick, self.scorer) for pick in filter(self._fits, picks)
+        }
+        for far in sanity.of_other_labels(list(checks.values())):
+            self.notes.append(f"{far.checkpoint.run} is left out: {checks.pop(far.checkpoint)}")
+        runs = [run for run, pick in zip(runs, picks, strict=True) if pick in checks]
         self.runs = self._narrowed(runs, sanity.owners(runs, list(checks.values()), self.scorer))
-        picks = [pick for pick, run in zip(picks, runs, strict=True) if run in self.runs]
+        picks = [pick for pick, run in zip(checks, runs, strict=True) if run in self.runs]
         if History.joined(self.runs).one_pool:  # folds are judged on new data, so losses differ
             self.notes += [str(check) for pick in picks if (check := checks[pick]) and check.failed]
         if any(test.open().data.digest == self.scorer.open().data.digest for test in self.tests):

@@ -21,6 +21,7 @@ _SCORE_OF_LOSS = {
 }
 _CLOSE = 0.02  # half precision, other batch sizes and means of uneven batches stay within this
 _EXACT = 2e-4
+_FAR = 0.5  # dropout that stays on, or a state that is carried over, moves a loss by less
 
 
 class Reproduction(NamedTuple):
@@ -76,11 +77,9 @@ def owners(
 ) -> list[History]:
     """The runs that may be judged on this data. In k-fold, one's validation is others' training."""
     hashes = [run[-1].validated_on for run in runs]
-    exact = [bool(check and check.within(_EXACT)) for check in checks]
     if len(runs) == 1 or (all(hashes) and len(set(hashes)) == 1):
-        # The hashes are of inputs alone, and a script may fit a model to each of several targets.
-        foreign = [any(exact) and check and check.sure and check.failed for check in checks]
-        return [run for run, is_foreign in zip(runs, foreign, strict=True) if not is_foreign]
+        return list(runs)
+    exact = [bool(check and check.within(_EXACT)) for check in checks]
     identities = scorer.open().data.identities() if any(hashes) else ()
     own = {next((found for found in identities if found in hashes), None)} - {None}
     own = own or {found for found, same in zip(hashes, exact, strict=True) if found and same}
@@ -91,6 +90,16 @@ def owners(
         for run, found, check in zip(runs, hashes, checks, strict=True)
         if (found in own if found and own else not (check and check.failed))
     ]
+
+
+def of_other_labels(checks: Sequence[Reproduction | None]) -> list[Reproduction]:
+    """Those far from their recorded loss, on inputs on which another run reproduces its own.
+
+    Hashes are of inputs alone, and a script may fit a model to each of several targets.
+    """
+    found = [check for check in checks if check]
+    own = {check.checkpoint.validated_on for check in found if check.within(_EXACT)} - {None}
+    return [x for x in found if x.sure and not x.within(_FAR) and x.checkpoint.validated_on in own]
 
 
 def _by_accuracy(

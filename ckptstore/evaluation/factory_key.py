@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import re
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
@@ -61,10 +62,10 @@ def _traits(value: Any, seen: set[int]) -> Iterator[object]:
         yield value.__qualname__, _source_of(value)
         for name, part in vars(value).items():  # a notebook's classes have no file
             # The annotations' function holds the class's namespace, and with it addresses.
-            is_method = isinstance(part, FunctionType) and not name.startswith("__annotate")
-            is_setting = not name.startswith("_") and not hasattr(type(part), "__get__")
-            if is_method or is_setting:
+            if isinstance(part, FunctionType) and not name.startswith("__annotate"):
                 yield from _traits(part, seen)
+            elif not name.startswith("_"):
+                yield from _setting(part, value.__module__, seen)
     elif isinstance(value, np.ndarray):  # its repr leaves out the middle
         yield value.shape, value.dtype, xxhash.xxh3_128_hexdigest(value.tobytes())
     elif isinstance(value, _PLAIN):
@@ -72,6 +73,15 @@ def _traits(value: Any, seen: set[int]) -> Iterator[object]:
     else:
         # Without a repr of its own this holds an address, and the cache is merely missed.
         yield repr(value), _source_of(type(value))
+
+
+def _setting(value: Any, module: str, seen: set[int]) -> Iterator[object]:
+    """A class's attribute, as far as it reads the same in every process."""
+    if isinstance(value, np.ndarray) or (isinstance(value, type) and value.__module__ == module):
+        yield from _traits(value, seen)
+    else:
+        shown = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+        yield re.sub(r" at 0x\w+", "", repr(shown))
 
 
 def _source_of(value: Any) -> object:

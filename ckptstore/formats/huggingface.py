@@ -40,7 +40,7 @@ _KEPT = re.compile(
 )
 # A vocabulary or a template may hold any word, and a model cannot load without its config.
 _MODELS_OWN = re.compile(
-    r"((adapter|generation|tokenizer|\w*processor)_)?config\.json|.*(vocab|merges|template).*"
+    r"((adapter|generation|tokenizer|\w*processor)_)?config\.json|.*(vocab|merges|chat_template).*"
     r"|(tokenizer|added_tokens|special_tokens_map)\.json|.*(?<!\.json)(?<!\.txt)"
 )
 _LARGEST_SETTINGS = 1 << 20

@@ -224,15 +224,23 @@ def _with_lightning_details(saved: SavedModel, path: Path, file: TorchFile) -> S
     loop = top.get("loops", {}).get("fit_loop", {})
     started = loop.get("epoch_progress", {}).get("current", {}).get("started")
     epoch = started or ("epoch" in top and top["epoch"] + 1)
-    batches = loop.get("epoch_loop.batch_progress", {}).get("current", {})
     return replace(
         saved,
         blueprint=Blueprint("lightning", {}, facts),
         epoch=epoch or None,
         step=top.get("global_step"),
         metrics=_monitored(path, file),
-        unvalidated=batches.get("processed") != batches.get("completed"),  # as a batch ended
+        unvalidated=_is_between_validations(loop),
     )
+
+
+def _is_between_validations(loop: Mapping[str, Any]) -> bool:
+    """Whether it was saved as a training batch ended, or in an epoch without a validation."""
+    trained = loop.get("epoch_loop.batch_progress", {}).get("current", {})
+    validated = loop.get("epoch_loop.val_loop.batch_progress", {})
+    # Each epoch resets the total, and each validation the current count.
+    this_epoch, last = (validated.get(span, {}).get("completed") for span in ("total", "current"))
+    return trained.get("processed") != trained.get("completed") or bool(last and not this_epoch)
 
 
 def _monitored(path: Path, file: TorchFile) -> dict[str, float]:

@@ -175,7 +175,7 @@ class Session:
                 start = self._going_on(model, history, resuming, epoch)
             else:
                 start = self._resumed(model, epoch) if resuming else None
-            if start and (start.run_id, start.epoch, start.step) in _forks:
+            if start and self._is_a_fork(start):
                 notice(f"a finished fit went on from {start} already, so this is a new run.")
                 start = known = None
             recording = self._continue(start) if start else None
@@ -252,6 +252,10 @@ class Session:
             is_new = is_initialised_anew(model, history[-1].weights)
             return is_new and self.store.locate(model, run.exact_name) is None
         return False
+
+    def _is_a_fork(self, start: Checkpoint) -> bool:
+        was_left = (start.run_id, start.epoch, start.step) in _forks
+        return was_left and any(c.order > start.order for c in self._history(start.exact_run))
 
     def _going_on(
         self, model: Any, history: Sequence[Checkpoint], resuming: bool, epoch: int | None

@@ -9,6 +9,7 @@ from ckptstore.redaction import is_secret
 LEGACY_ORDER = "legacy_layers.json"
 """The file that lists each layer's weights as a legacy `.h5` had them."""
 LEGACY_TOP_LEVEL = "top_level_model_weights"
+_VOCABULARY = 100  # a list this long is one, and may hold any text
 
 
 def uncompiled(text: bytes) -> dict[str, Any]:
@@ -25,18 +26,22 @@ def uncompiled(text: bytes) -> dict[str, Any]:
 def without_secrets(text: str) -> bytes:
     """Keras puts every argument of a custom layer in its config, a download's token too."""
 
-    def hide(settings: dict[str, Any]) -> None:
-        for name, value in settings.items():
-            if isinstance(value, str) and is_secret(name, value):
-                notice(f"the argument {name!r} seems to be a secret, so it is stored as None.")
-                settings[name] = None
-            elif isinstance(value, dict) and "class_name" not in value:
-                hide(value)
-
     def visit(node: dict[str, Any]) -> dict[str, Any]:
         is_custom = node.get("registered_name") and not str(node.get("module")).startswith("keras.")
-        if is_custom and isinstance(node.get("config"), dict):
-            hide(node["config"])
-        return node
+        return node | {"config": _hidden("", node.get("config"))} if is_custom else node
 
     return json.dumps(json.loads(text, object_hook=visit)).encode()
+
+
+def _hidden(name: str, value: Any) -> Any:
+    match value:
+        case str() if is_secret(name, value):
+            notice(f"the argument {name!r} seems to hold a secret, which is stored as None.")
+            return None
+        case list() if len(value) < _VOCABULARY:
+            return [_hidden(name, item) for item in value]
+        case {"class_name": "__tuple__", "config": {"value": items}}:
+            return value | {"config": {"value": _hidden(name, items)}}
+        case dict() if "class_name" not in value:
+            return {key: _hidden(key, item) for key, item in value.items()}
+    return value

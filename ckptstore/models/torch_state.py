@@ -110,7 +110,7 @@ def pack(value: Any, dialect: Dialect) -> Any:
 def without_secrets(node: Any, name: str = "") -> Any:
     """Packed settings, with each secret marked as an object that is not stored."""
     match node:
-        case str() if is_secret(name, node):
+        case str() if is_secret("" if node.startswith("--") else name, node):
             return {"object": "secret"}
         case list():
             # In a command line, an option names the word after it.

@@ -267,7 +267,7 @@ def test_recalibration_leaves_frozen_layers_and_inference_calls():
 
 
 class Downloaded(keras.layers.Layer):
-    def __init__(self, hub_token=None, options=None, pad_token="<pad>", **rest):
+    def __init__(self, hub_token=None, options=None, low_pass="mean", logins=(), **rest):
         super().__init__(**rest)
 
     def call(self, x):
@@ -276,7 +276,8 @@ class Downloaded(keras.layers.Layer):
 
 @pytest.mark.parametrize("imported", [False, True])
 def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, imported):
-    layer = Downloaded("hf_" + "hunter2" * 4, {"password": "hunter2", "user": "ada"})
+    token = "hf_" + "hunter2" * 4
+    layer = Downloaded(token, {"password": "hunter2", "user": "ada"}, "max", [("ada", token)])
     model = zoo.stack(layer)
     if imported:
         model.save(tmp_path / "in.keras")
@@ -288,3 +289,4 @@ def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, imported):
     path = store.export(":last", tmp_path / "out.keras")
     config = keras.saving.load_model(path, {"Downloaded": Downloaded}).layers[0].get_config()
     assert (config["hub_token"], config["options"]) == (None, {"password": None, "user": "ada"})
+    assert (config["low_pass"], config["logins"]) == ("max", [["ada", None]])

@@ -10,8 +10,11 @@ from tests.keras import zoo
 from tests.keras.zoo import X, Y
 
 
-def test_each_member_of_a_vote_starts_from_a_reset_state(store):
+@pytest.mark.parametrize("stacked", [False, True])
+def test_each_member_of_a_vote_starts_from_a_reset_state(store, stacked):
     rnn = layers.Bidirectional(layers.LSTM(3, stateful=True))
+    if stacked:
+        rnn = layers.RNN([layers.LSTMCell(2), layers.LSTMCell(2)], stateful=True)
     model = keras.Sequential([keras.Input(batch_shape=(2, 4, 1)), rnn, layers.Dense(1)])
     x, y = X[:8, :, None], X[:8, :1]
     with store.autorecord():
@@ -19,8 +22,8 @@ def test_each_member_of_a_vote_starts_from_a_reset_state(store):
     each = []
     for checkpoint in store.history():
         Average([checkpoint]).load_into(model)
-        rnn.reset_state()
-        each.append(model.predict(x, batch_size=2, verbose=0))
+        (fresh := keras.models.clone_model(model)).set_weights(model.get_weights())
+        each.append(fresh.predict(x, batch_size=2, verbose=0))
     np.testing.assert_allclose(store.ensemble("ce", k=3).predict(x), np.mean(each, 0), atol=1e-5)
 
 

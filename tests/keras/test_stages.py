@@ -92,7 +92,7 @@ def test_a_model_that_is_initialised_anew_is_a_new_run_but_a_new_head_is_not(sto
     assert len(store.runs()) == runs
 
 
-@pytest.mark.parametrize("labels", [X, 5 * X[:, :1]])
+@pytest.mark.parametrize("labels", [X, 100 + X[:, :1]])
 def test_a_sibling_that_learns_other_labels_is_left_out(store, labels):
     with store.autorecord("r", save_validation=True):
         for y in (labels, -X[:, 1:2]):
@@ -120,3 +120,33 @@ def test_a_loop_of_fits_stops_opening_its_run_and_still_sees_changes(store, monk
     assert [(c.epoch, c.cycle) for c in looped.history] == [(n, n) for n in range(1, 17)]
     assert [c.validated_on is None for c in looped.history[-2:]] == [False, True]
     assert (looped.state, epochs(reset.history)) == ("finished", [1])
+
+
+def test_a_sibling_whose_dropout_stays_on_is_compared(store):
+    keras.utils.set_random_seed(0)
+    with store.autorecord("r", save_validation=True):
+        for training in (True, False):
+            hidden = keras.layers.Dropout(0.2)(x := keras.Input((4,)), training=training)
+            fit(zoo.compiled(keras.Model(x, keras.layers.Dense(3, "softmax")(hidden))))
+    assert len(store.compare(strategies=[]).runs) == 2
+
+
+def test_loss_weights_do_not_split_an_outputs_own_loss(store):
+    x = keras.Input((4,))
+    model = keras.Model(x, [keras.layers.Dense(4, name=name)(x) for name in ("main", "aux")])
+    with store.autorecord("r"):
+        for weight, aux in ((1.0, "mse"), (0.1, "mae")):
+            model.compile("adam", ["mse", aux], [1.0, weight], run_eagerly=True)
+            model.fit(X, [X, X], validation_split=0.5, verbose=0)
+    ranked = {n: epochs(store.history(metric=f"val_{n}_loss").best(2)) for n in ("main", "aux")}
+    assert ranked == {"main": [1, 2], "aux": [2]}
+
+
+def test_a_fit_after_the_last_one_was_pruned_away_is_no_branch(store):
+    model = zoo.stack()
+    with store.autorecord("r"):
+        fit(model, epochs=1)
+        model.fit(X, Y, verbose=0)
+        store.prune("best=1")
+        fit(model, epochs=1)
+    assert [epochs(run.history) for run in store.runs()] == [[1, 2]]

@@ -277,6 +277,14 @@ def test_a_file_saved_between_validations_does_not_get_the_last_ones_score(store
     assert_losses_reproduce(store.history())
 
 
+def test_a_file_of_an_epoch_without_validation_does_not_get_the_last_score(store, tmp_path):
+    saver = Saver(tmp_path / "in", monitor="val_loss", save_top_k=-1, save_on_train_epoch_end=True)
+    fit(saver, epochs=5, check_val_every_n_epoch=2)
+    store.import_(tmp_path / "in")
+    assert [c.epoch for c in store.history() if "val_loss" in c.metrics] == [2, 4]
+    assert_losses_reproduce(store.history())
+
+
 def test_a_zero_in_a_name_for_a_metric_not_yet_logged_does_not_rank_best(store, tmp_path):
     fit(
         Saver(

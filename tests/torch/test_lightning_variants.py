@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Sampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, Sampler, TensorDataset, default_collate
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -106,7 +106,8 @@ def test_only_the_rows_that_a_sampler_takes_are_the_validation_data(store, split
 @pytest.mark.parametrize("imported", [False, True])
 def test_secrets_among_the_hyperparameters_are_not_stored(store, tmp_path, capsys, imported):
     plain = {"pad_token": "<pad>", "sort_key": "length", "password": None, "auth": "none"}
-    plain |= {"prompt": "Answer key: {x}", "argv": ["--sort-key", "length"]}
+    plain |= {"prompt": "Answer key: {x}", "argv": ["--no-password", "--fast"]}
+    plain |= {"low_pass": "cheby", "account_key": "account_id", "rule": "pass: all green"}
     secret = {
         "token": "hf_" + "hunter2" * 4,
         "db": {"password": "hunter2", "user": "ada"},
@@ -114,6 +115,7 @@ def test_secrets_among_the_hyperparameters_are_not_stored(store, tmp_path, capsy
         "mirrors": ["https://ada:hunter2@host/x"],
         "connection_string": "AccountName=a;AccountKey=hunter2==;EndpointSuffix=b",
         "db_pass": "hunter2",
+        "proxy_auth": "ada:hunter2",
         "credentials": "ada:hunter2",
         "dsn": "host=db user=ada password=hunter2",
         "command": ["--api-key", "hunter2"],
@@ -135,6 +137,6 @@ def test_a_row_number_is_no_sample_weight(store, dtype):
     rows = TensorDataset(*samples(16), torch.arange(16, dtype=dtype))
     fit(Recorder(store, save_validation=True), None, DataLoader(rows, 8), epochs=1)
     assert ("sample_weight" in store.history()[0].validation) == dtype.is_floating_point
-    assert (open_data(DataLoader(rows, 8)).targets().sample_weight is None) == (
-        dtype == torch.int64
-    )
+    for collate in (list, tuple, lambda batch: [part.numpy() for part in batch]):
+        batches = DataLoader(rows, 8, collate_fn=lambda x, f=collate: f(default_collate(x)))
+        assert (open_data(batches).targets().sample_weight is None) == (dtype == torch.int64)

@@ -121,9 +121,12 @@ def test_numbered_folders_beside_a_final_model_are_imported(store, tmp_path):
 def test_a_scripts_secrets_beside_a_model_are_left_out(store, tmp_path, capsys):
     kept = {
         "settings.json": '{"api_key": null, "pad_token": "<pad>"}',
+        "labels.json": '{"pass": "PASSED", "secret": 3, "password": 4}',
+        "LICENSE.txt": "see https://example.invalid/licence?id=1",
         "vocab.txt": "password: hunter2",
     }
     secret = {"args.json": '{"db": {"password": "hunter2"}}', "command.txt": "x --api-key hunter2"}
+    secret |= {"template_run.json": '{"db_password": 12345678}', "url.txt": "https://a/b?sig=c"}
     for step in (1, 2):
         gpt(step).save_pretrained(folder := tmp_path / "in" / f"checkpoint-{step}")
         for name, text in (kept | secret).items():

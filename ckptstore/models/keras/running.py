@@ -62,8 +62,9 @@ class KerasRunner:
         size = None
         for layer in self.model._flatten_layers():
             if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states:
-                layer.reset_state()
-                size = keras.tree.flatten(layer.states)[0].shape[0]
+                for state in keras.tree.flatten(layer.states):  # `reset_state` fails on nested ones
+                    state.assign(keras.ops.zeros(state.shape, state.dtype))
+                    size = state.shape[0]
         return size
 
     def predict(self, x: Inputs) -> dict[str, np.ndarray]:
