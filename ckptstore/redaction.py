@@ -60,7 +60,7 @@ def redact_command(command: Iterable[str]) -> list[str]:
 @lru_cache(maxsize=4096)
 def is_secret(name: str, value: str) -> bool:
     """For a setting that is lost if it is hidden."""
-    return _is_secret_by_name(name, value) or redact(value) != value or holds_secret(value)
+    return is_secret_by_name(name, value) or redact(value) != value or holds_secret(value)
 
 
 def holds_secret(text: str) -> bool:
@@ -68,13 +68,13 @@ def holds_secret(text: str) -> bool:
     for match in _secret_assignments(text):
         name, joiner, value = match[1], match[2], re.split(r"[;&}]", match[3])[0]
         in_a_vocabulary = joiner[0] in _QUOTES and _TOKEN_ID.fullmatch(value)
-        if not in_a_vocabulary and _is_secret_by_name(name, value.strip(_QUOTES)):
+        if not in_a_vocabulary and is_secret_by_name(name, value.strip(_QUOTES)):
             return True
     text = _PLAIN_QUERY.sub(" ", text)
     return redact(text) != text
 
 
-def _is_secret_by_name(name: str, value: str) -> bool:
+def is_secret_by_name(name: str, value: str) -> bool:
     """A `pad_token`, a `sort_key` or a `low_pass` is no secret."""
     if value.lower() in _BLANK or not _SECRET_NAME.search(name):
         return False

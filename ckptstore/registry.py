@@ -7,6 +7,7 @@ import types
 import typing
 from annotationlib import Format, ForwardRef
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -128,6 +129,11 @@ class Strategy:
             recipe = recipe.fitted(vote, holdout)
             if holdout.scorer.consulted:
                 recipe = recipe.knowing(holdout.scorer)
+            elif runtime.model and holdout.available and recipe.blueprint.framework != "keras":
+                with suppress(
+                    NotApplicableError
+                ):  # only labels tell where a torch model's classes are
+                    recipe = recipe.knowing(holdout.scorer)
         elif vote is not None:
             raise CkptError(f"{self.name!r} makes one model, so --vote does not apply. Try ce.")
         recipe.check()

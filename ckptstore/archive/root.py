@@ -200,7 +200,7 @@ class Archive:
     def _not_a_store(self) -> CkptError:
         return CkptError(
             f"{self.storage.location} is not a ckptstore store, and is not empty. Name another "
-            "place with --store. To read checkpoint files, use `ckpt import`."
+            "place. To read checkpoint files, use `ckpt import`."
         )
 
 

@@ -81,6 +81,7 @@ def command(
     Example:
       ckpt compare --data val.npz --test test.npz --report report.html -o winner.keras
     """
+    shared.refuse_overwriting([output, report], *settings.values())
     settings |= {"k": ks} if ks else {}
     comparison = store.compare(runs or None, strategies=strategies or None, **settings)
     if not runs:

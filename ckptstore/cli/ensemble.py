@@ -42,6 +42,7 @@ def command(
     """
     from ckptstore.cli import heap
 
+    shared.refuse_overwriting([output], *settings.values())
     heap.share_between_threads()
     recipe = store.ensemble(strategy, runs or None, **settings, **options)
     members = recipe.checkpoints

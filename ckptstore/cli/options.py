@@ -1,6 +1,7 @@
 """Options that mean the same in every command."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
 def say_which(names: list[str]) -> None:
     """For a command that was given no --run."""
     notice(f"using run{'s' * (len(names) > 1)} {', '.join(map(repr, names))}.")
+
+
+def refuse_overwriting(outputs: Iterable[Path | None], *given: object) -> None:
+    """`given` are the command's other settings. Any that is text may be a file that it reads."""
+    read = {Path(re.sub(r"(?<=\.py):\w+$", "", x)).resolve() for x in given if isinstance(x, str)}
+    for output in outputs:
+        if output and output.is_file() and output.resolve() in read:
+            raise click.UsageError(
+                f"writing {output} would overwrite an input. Choose another name."
+            )
 
 
 def _open_store(ctx: click.Context, param: click.Parameter, location: str | None) -> Store:

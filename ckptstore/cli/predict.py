@@ -60,8 +60,7 @@ def command(
 
     if output.suffix not in (".npy", ".npz"):
         raise click.BadParameter("end the name in .npy or .npz.", param_hint="-o")
-    if output.resolve() in [Path(name).resolve() for name in (inputs, settings["data"]) if name]:
-        raise click.BadParameter("that would overwrite the data.", param_hint="-o")
+    shared.refuse_overwriting([output], inputs, *settings.values())
     data = open_data(inputs)
     recipe: Any = store.ensemble(strategy, runs or None, **settings, **options)
     if not runs:

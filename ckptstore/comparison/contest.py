@@ -99,11 +99,12 @@ class _Contest:
         runs = [run for run, pick in zip(runs, picks, strict=True) if pick in checks]
         self.runs = self._narrowed(runs, sanity.owners(runs, list(checks.values()), self.scorer))
         picks = [pick for pick, run in zip(checks, runs, strict=True) if run in self.runs]
+        failed = [str(check) for pick in picks if (check := checks[pick]) and check.failed]
         if History.joined(self.runs).one_pool:  # folds are judged on new data, so losses differ
-            self.notes += [str(check) for pick in picks if (check := checks[pick]) and check.failed]
+            self.notes += failed
         if any(test.open().data.digest == self.scorer.open().data.digest for test in self.tests):
             self.notes.append("the test data is the validation data, so it confirms nothing.")
-        self.entries = [self._baseline(picks)]
+        self.entries = [self._baseline(picks, trusted=not failed)]
 
     def enter(self, strategies: Sequence[registry.Strategy], ks: Sequence[int]) -> None:
         """Make every recipe. Those that need predictions come last, when most are cached."""
@@ -183,9 +184,10 @@ class _Contest:
             )
         return kept
 
-    def _baseline(self, picks: list[Checkpoint]) -> _Entry:
+    def _baseline(self, picks: list[Checkpoint], trusted: bool) -> _Entry:
+        """The best run's pick: by the recorded metrics if they compare, or else by the data."""
         pool = History.joined(self.runs)
-        if pool.can_rank and pool.one_pool and pool.one_loss:
+        if trusted and pool.can_rank and pool.one_pool and pool.one_loss:
             best = pool.best()[0]
         else:
             best = min(picks, key=self.holdout.loss)

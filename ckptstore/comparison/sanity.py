@@ -21,6 +21,7 @@ _SCORE_OF_LOSS = {
 }
 _CLOSE = 0.02  # half precision, other batch sizes and means of uneven batches stay within this
 _EXACT = 2e-4
+_LEAKED = 0.9
 _FAR = 0.5  # dropout that stays on, or a state that is carried over, moves a loss by less
 
 
@@ -79,7 +80,7 @@ def owners(
     hashes = [run[-1].validated_on for run in runs]
     if len(runs) == 1 or (all(hashes) and len(set(hashes)) == 1):
         return list(runs)
-    exact = [bool(check and check.within(_EXACT)) for check in checks]
+    exact = [bool(check and _is_own(check, checks)) for check in checks]
     identities = scorer.open().data.identities() if any(hashes) else ()
     own = {next((found for found in identities if found in hashes), None)} - {None}
     own = own or {found for found, same in zip(hashes, exact, strict=True) if found and same}
@@ -90,6 +91,16 @@ def owners(
         for run, found, check in zip(runs, hashes, checks, strict=True)
         if (found in own if found and own else not (check and check.failed))
     ]
+
+
+def _is_own(check: Reproduction, checks: Sequence[Reproduction | None]) -> bool:
+    """A mean of uneven batches is only close, as a loss on new data may be by chance. But on a
+    run's own fold, the others do better than it, and than on their own.
+    """
+    others = [other for other in checks if other and other is not check]
+    leaked = [x.found < _LEAKED * min(x.recorded, check.found) for x in others]
+    is_close = not check.failed and check.metric in DEFAULT_METRICS
+    return check.within(_EXACT) or (is_close and bool(leaked) and all(leaked))
 
 
 def of_other_labels(checks: Sequence[Reproduction | None]) -> list[Reproduction]:

@@ -8,11 +8,13 @@ import numpy as np
 
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, NotApplicableError, some
+from ckptstore.notices import notice
 from ckptstore.runtime import Runtime
 
 TASKS = ("multiclass", "binary", "multilabel", "regression")
 OUTPUTS = ("probabilities", "logits", "log-probabilities")
 
+_UNDESCRIBED = ("torch", "lightning")
 _ROUNDING = 0.02  # how far a bfloat16 softmax strays from a sum of 1
 _TASK_BY_WORD = {
     "categorical_crossentropy": "multiclass",
@@ -118,6 +120,9 @@ def find_heads(
                 f"Add --task with one of {some(TASKS)}."
             )
         task = task or "regression"  # an extra output that was never trained is simply averaged
+        is_sequence = raw is not None and raw.ndim == 3 and blueprint.framework in _UNDESCRIBED
+        if task == "multiclass" and is_sequence and axis == -1 and y is None and not before:
+            notice(f"taking the last axis of {name!r} for its classes. Labelled --data would tell.")
         kind = None
         if task != "regression":
             kind = kinds[index]
@@ -159,14 +164,17 @@ def _class_axis(blueprint: Blueprint, raw: np.ndarray | None, y: np.ndarray | No
         first, last = y.shape[1:] == raw.shape[2:], y.shape[1:] == raw.shape[1:-1]
         if first != last:
             return 1 if first else -1
-    return 1 if raw.ndim > 3 else -1
+    if raw.ndim == 3 and blueprint.framework == "transformers":
+        return -1
+    is_first = raw.ndim > 3 or (_is_distribution(raw, 1) and not _is_distribution(raw, -1))
+    return 1 if is_first else -1
 
 
 def _task_of_data(raw: np.ndarray | None, y: np.ndarray | None, axis: int) -> str | None:
     if raw is None:
         return None
     classes = raw.shape[axis] if raw.ndim > 1 else 1
-    if classes > 1 and (_sums_to_one(raw, axis) or _sums_to_one(np.exp(np.minimum(raw, 1)), axis)):
+    if classes > 1 and _is_distribution(raw, axis):
         return "multiclass"
     if y is None or y.dtype.kind not in "biuf":
         return None
@@ -191,6 +199,11 @@ def _kind_of_data(
         f"the recorded loss does not tell what output {name!r} holds. "
         f"Add --outputs with one of {some(OUTPUTS)}."
     )
+
+
+def _is_distribution(raw: np.ndarray, axis: int) -> bool:
+    """Of probabilities, or of their logarithms."""
+    return _sums_to_one(raw, axis) or _sums_to_one(np.exp(np.minimum(raw, 1)), axis)
 
 
 def _within_unit(values: np.ndarray) -> bool:

@@ -13,11 +13,11 @@ import numpy as np
 
 from ckptstore.blocks import Block, Slice
 from ckptstore.blueprint import Blueprint
-from ckptstore.errors import CkptError
+from ckptstore.errors import CkptError, some
 from ckptstore.formats import safetensors, torch
 from ckptstore.formats.base import SavedModel
 from ckptstore.formats.reading import explained, joined_shards, read_json, shard_files
-from ckptstore.models.files import write_files
+from ckptstore.models.files import without_tokens, write_files
 from ckptstore.models.torch_state import quantization_facts
 from ckptstore.notices import notice
 from ckptstore.redaction import holds_secret
@@ -35,7 +35,7 @@ _WEIGHTS = (
 )
 # Configs and vocabularies. Never code, pickles or the state of the training.
 _KEPT = re.compile(
-    r"(additional_chat_templates/)?(?!trainer_state|.*_results\.json|.*\.index\.json)"
+    r"(additional_chat_templates/|\d+_\w+/)?(?!trainer_state|.*_results\.json|.*\.index\.json)"
     r"[^/.][^/]*\.(json|txt|model|jinja|spm|tiktoken|codes|tokenizer)"
 )
 # A vocabulary or a template may hold any word, and a model cannot load without its config.
@@ -139,13 +139,15 @@ def _shards(weights: Tensors, names: Mapping[str, str]) -> list[dict[str, str]]:
 def _kept_files(folder: Path) -> Iterator[tuple[str, bytes]]:
     """Scripts save their arguments beside a model, tokens and all, and exports get published."""
     entries = [*folder.glob("*"), *folder.glob("*/*")]
+    if parts := sorted(e.parent.name for e in folder.glob("[0-9]*_*/*") if e.name in _WEIGHTS):
+        notice(f"leaving out the weights in {some(parts)}: keep those folders, to load a result.")
     for name in filter(_KEPT.fullmatch, sorted(e.relative_to(folder).as_posix() for e in entries)):
         data = (folder / name).read_bytes()
         is_settings = len(data) <= _LARGEST_SETTINGS and not _MODELS_OWN.fullmatch(name)
         if is_settings and holds_secret(data.decode(errors="replace")):
             notice(f"leaving out {name!r}, which seems to hold a password or a token.")
         else:
-            yield name, data
+            yield name, without_tokens(name, data)
 
 
 def _open_weights(source: Path, stack: ExitStack) -> SavedModel:

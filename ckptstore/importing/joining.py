@@ -1,16 +1,14 @@
 """Giving each file its epoch and its metrics, whichever way the names and the log count."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 from ckptstore.errors import CkptError, some
 from ckptstore.importing.logs import Row
-from ckptstore.importing.names import agrees
+from ckptstore.importing.names import VALIDATION, agrees
 from ckptstore.importing.sources import Source
 from ckptstore.notices import notice
 
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])", re.I)
 _OFFSETS = (1, 0, -1)
 
 Grouped = Mapping[int | None, Sequence[Row]]
@@ -139,12 +137,14 @@ def _merged(source: Source, rows: Sequence[Row]) -> dict[str, float]:
             found.setdefault(name, []).append(row)
     metrics = {}
     for name, holders in found.items():
-        if len(holders) > 1 and not _VALIDATION.search(name):
+        if len(holders) > 1 and not VALIDATION.search(name):
             holders = [row for row in holders if (row.step or 0) == last]
         if len(holders) > 1 and (written := source.name.metrics.get(name)):
             holders = [row for row in holders if agrees(written, row.metrics[name])] or holders
         by_value = {repr(row.metrics[name]): row for row in holders}
-        if len(by_value) > 1 and (_VALIDATION.search(name) or holders[0].step is None):
+        # While gradients accumulate, Lightning logs several batches under one step.
+        of_a_batch = source.framework == "lightning" and not VALIDATION.search(name)
+        if len(by_value) > 1 and not (of_a_batch and holders[0].step is not None):
             first, second, *_ = by_value.values()
             raise CkptError(
                 f"{source.path.name!r} fits both {first.where} and {second.where}, "
@@ -158,7 +158,7 @@ def _merged(source: Source, rows: Sequence[Row]) -> dict[str, float]:
 def _refuse_contradiction(source: Source) -> None:
     for name, written in source.name.metrics.items():
         logged = source.logged.get(name)
-        checked = logged is not None and _VALIDATION.search(name) and float(written) != 0
+        checked = logged is not None and VALIDATION.search(name) and float(written) != 0
         if checked and not agrees(written, source.logged[name]):
             raise CkptError(
                 f"{source.path.name!r} has {name} {written} in its name, but {logged:g} in the "

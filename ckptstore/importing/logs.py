@@ -13,6 +13,7 @@ _POSITIONS = {"epoch": "epoch", "epochs": "epoch", "step": "step", "global_step"
 _GAPS = {"", "na", "n/a", "#n/a", "#nv", "none", "null", "-", "–", "—"}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")  # as accounting formats write them
+_REPR = re.compile(r"^(?:tensor|tf\.Tensor|np\.float\d+)\(([^,()]+)(?:,.*)?\)$")
 _SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 
 
@@ -97,7 +98,8 @@ def _table(path: Path) -> tuple[list[str], dict[int, dict[str, str]]]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     table = {}
     for row in reader:
-        cells = {name: cell.strip() for name, cell in zip(header, row, strict=False) if name}
+        named = zip(header, row, strict=False)
+        cells = {name: _REPR.sub(r"\1", cell.strip()) for name, cell in named if name}
         if extra := "".join(row[len(header) :]).strip():
             cells[""] = extra
         table[start + reader.line_num] = cells

@@ -18,6 +18,9 @@ _LABELLED = re.compile(
     rf"{_START}((?:(?:val|valid|eval|train|test)[a-z_]*?[-_]?)?(?:f1|r2|[a-z]+))[-_ ]?({_DECIMAL})",
     re.I,
 )
+_IGNITES_COUNTER = re.compile(r"((?:model|checkpoint|net)_\d+)_(?=\w+=)", re.I)
+_STAGE_FOLDER = re.compile(r"(?:epoch|step|iter|checkpoint|ckpt)[-_=]?\d+(?:[-_].*)?", re.I)
+VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])", re.I)
 NUMBERED_FOLDER = re.compile(r"(?:(?:epoch|step|iter|checkpoint|ckpt|cp)[-_=]?)?\d+", re.I)
 
 
@@ -45,9 +48,12 @@ def read_name(path: Path) -> Name:
     text, home = path.name[: len(path.name) - len(formats.ending(path))], path.parent
     if text == "variables" == home.name:  # a SavedModel
         text, home = home.parent.name, home.parent.parent
-    if NUMBERED_FOLDER.fullmatch(home.name) and not re.search(r"\d", text):
-        text, home = home.name, home.parent
-    rest = text
+    if not re.search(r"\d", text):
+        if NUMBERED_FOLDER.fullmatch(home.name) or _STAGE_FOLDER.fullmatch(home.name):
+            text, home = home.name, home.parent
+        elif home.name.replace("_", "").isalpha() and _STAGE_FOLDER.fullmatch(home.parent.name):
+            text, home = home.parent.name, home.parent.parent  # checkpoint-500/unet
+    rest = _IGNITES_COUNTER.sub(r"\1|", text)
 
     def take(pattern: re.Pattern[str]) -> list[str]:
         nonlocal rest

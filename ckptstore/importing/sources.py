@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ckptstore import formats
 from ckptstore.errors import CkptError, some
 from ckptstore.formats.base import SavedModel
-from ckptstore.importing.names import Name, read_name
+from ckptstore.importing.names import VALIDATION, Name, read_name
 from ckptstore.importing.wrappers import unwrapped
 from ckptstore.models.torch_wrappers import bare_name
 from ckptstore.notices import notice
@@ -19,8 +19,6 @@ from ckptstore.notices import notice
 Place = tuple[int | None, int | None]
 """An epoch and a step."""
 Position = tuple[int, int]
-
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
 def position_of(epoch: int | None, step: int | None) -> Position:
@@ -125,7 +123,7 @@ def _look_at(path: Path, seen: dict[frozenset[str], frozenset[str]]) -> Source:
 
 
 def _of_training[Value](metrics: dict[str, Value]) -> dict[str, Value]:
-    return {name: value for name, value in metrics.items() if not _VALIDATION.search(name)}
+    return {name: value for name, value in metrics.items() if not VALIDATION.search(name)}
 
 
 def _placed(sources: list[Source]) -> list[Source]:

@@ -17,6 +17,7 @@ from ckptstore.evaluation.predict import Job, Predictor
 from ckptstore.evaluation.rules import FITTED_RULES, RULES, Stack, Tally, fit_stack, fit_weights
 from ckptstore.evaluation.scores import Targets
 from ckptstore.evaluation.tasks import Head, Predicted
+from ckptstore.notices import without_repeats
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.weights import Average, Blend
 from ckptstore.runtime import Runtime
@@ -84,6 +85,7 @@ class Vote(Recipe):
             )
         return vote.knowing(scorer)
 
+    @without_repeats()
     def predict(self, x: Any) -> np.ndarray | dict[str, np.ndarray]:
         """Probabilities, or values for regression: an array, or a dict for several outputs."""
         jobs = [job_for(model, self.runtime) for model in self.models]

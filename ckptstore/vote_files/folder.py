@@ -17,8 +17,9 @@ from ckptstore.evaluation.rules import Stack, Tally
 from ckptstore.evaluation.tasks import Head, Predicted
 from ckptstore.formats.atomic import replacing_folder
 from ckptstore.formats.base import SavedModel
+from ckptstore.notices import without_repeats
 from ckptstore.runtime import Runtime
-from ckptstore.vote_files.keras import Panel
+from ckptstore.vote_files.keras import Panel, with_losses
 
 RECIPE = "recipe.json"
 _VERSION = 1
@@ -36,6 +37,7 @@ class SavedVote:
     _heads: Sequence[Head]
     _predictor: Predictor
 
+    @without_repeats()
     def predict(self, x: Any) -> np.ndarray | dict[str, np.ndarray]:
         """Probabilities, or values for regression: an array, or a dict for several outputs."""
         return self._tally.combine(self._each(x)).plain()
@@ -90,7 +92,7 @@ def write(path: Path, panel: Panel, recipe: Mapping[str, Any], ending: str | Non
             name = f"member-{number}{ending or formats.natural_ending(blueprint)}"
             formats.write(folder / name, SavedModel(model.weights, blueprint))
             # Few formats have room for the loss, which tells what the outputs are.
-            facts = {key: value for key, value in blueprint.facts.items() if key == "outputs"}
+            facts = {k: v for k, v in with_losses(blueprint, panel).facts.items() if k == "outputs"}
             files.append({"file": name, "facts": facts})
         document = {
             "version": _VERSION,

@@ -64,12 +64,11 @@ def as_one_model(panel: Panel) -> SavedModel:
 
 def _member(model: Source, number: int, panel: Panel) -> _Member:
     blueprint = model.blueprint
-    keras_3 = blueprint.framework == "keras" and "layout" not in blueprint.facts
-    if not keras_3 or "config.json" not in blueprint.files:
+    if blueprint.framework != "keras" or "config.json" not in blueprint.files:
         raise NotApplicableError("the run has no Keras architecture")
-
-    if not (blueprint.facts.get("outputs") or panel.heads or panel.runtime.task):
-        blueprint = replace(blueprint, facts=_loss_facts(blueprint.files["config.json"]))
+    if "layout" in blueprint.facts:
+        raise NotApplicableError("the run was imported from an older format than Keras 3's")
+    blueprint = with_losses(blueprint, panel)
 
     def alone(part: Config) -> Config:
         if "shared_object_id" in part:  # members must not share their layers with each other
@@ -85,6 +84,14 @@ def _member(model: Source, number: int, panel: Panel) -> _Member:
     heads = find_heads(blueprint, panel.runtime, dict.fromkeys(names), known=panel.heads)
     assets = {name: data for name, data in blueprint.files.items() if name.startswith("assets/")}
     return _Member(config, heads, {"": model.weights}, assets)
+
+
+def with_losses(blueprint: Blueprint, panel: Panel) -> Blueprint:
+    """With the facts that tell what its outputs are, if the vote does not know otherwise."""
+    known = blueprint.facts.get("outputs") or panel.heads or panel.runtime.task
+    if known or blueprint.framework != "keras" or "config.json" not in blueprint.files:
+        return blueprint
+    return replace(blueprint, facts=_loss_facts(blueprint.files["config.json"]))
 
 
 @lru_cache(maxsize=8)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ckptstore.samples import identify
-from tests.evaluation.linear import add, labelled, noisy, record
+from tests.evaluation.linear import TRUTH, add, labelled, loss, noisy, probabilities, record
 
 
 def test_new_data_for_folds_is_not_blamed_for_giving_other_losses(store, meter):
@@ -56,3 +56,28 @@ def test_folds_of_one_model_object_are_compared_on_the_latest(store, meter):
     used = {c.epoch for row in comparison.results for c, _ in row.recipe.checkpoints}
     assert used == {4, 5, 6}
     assert "changed between fits" in comparison.notes[0]
+
+
+def test_a_fold_is_known_by_a_close_loss_that_the_others_undercut(store, meter):
+    fold = labelled(60, 1)
+    for name, w, drift in (("f0", 0.3 * TRUTH, 1.005), ("f1", TRUTH, 1.4)):
+        with store.record(name) as run:
+            add(
+                run,
+                w.astype("float32"),
+                fold,
+                1,
+                val_loss=drift * loss(probabilities(w, fold[0]), fold[1]),
+            )
+    assert [run[0].run for run in store.compare("f*", data=fold, strategies=[]).runs] == ["f0"]
+
+
+def test_a_recorded_loss_that_is_not_reproduced_does_not_choose_the_baseline(store, meter):
+    val = labelled(60, 1)
+    for name, w, metrics in (
+        ("f0", 0.3 * TRUTH, {"val_loss": 0.01}),
+        ("f1", TRUTH, {"val_loss": 5.0}),
+    ):
+        with store.record(name) as run:
+            add(run, w.astype("float32"), val, 1, **metrics)
+    assert store.compare("f*", data=val, strategies=[]).baseline.recipe.latest.run == "f1"

@@ -73,3 +73,39 @@ def test_nothing_beats_a_perfect_baseline_whatever_the_sample_weights(store):
         data = (np.eye(2, dtype="f4")[y], y, np.random.default_rng(seed).uniform(0.5, 2, 60))
         found = store.compare(data=data, model=build, metric="val_accuracy", strategies="cs", k=2)
         assert found.winner.validation["accuracy"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_vote_finds_the_classes_of_a_sequence_on_its_second_axis(store, tmp_path, labelled):
+    def build():
+        last = [] if labelled else [torch.nn.LogSoftmax(1)]
+        return torch.nn.Sequential(torch.nn.Conv1d(2, 3, 1), *last)
+
+    torch.manual_seed(0)
+    x, members = torch.randn(8, 2, 5), [build(), build()]
+    with store.record() as run:
+        for member in members:
+            run.add(member, metrics={"val_loss": 1})
+    data = (x, torch.randint(3, (8, 5))) if labelled else None
+    vote = store.ensemble("ce", k=2, model=build, data=data, task="multiclass")
+    expected = sum(member(x).softmax(1) for member in members).detach() / 2
+    assert_allclose(vote.predict(x), expected, atol=1e-6)
+    saved = ckptstore.load_vote(vote.save(tmp_path / "vote"), build)
+    assert_allclose(saved.predict(x), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "compare --data v.npz -o v.npz",
+        "compare --data w.npz --test v.npz --report ./v.npz",
+        "ensemble -s soup --data v.npz -o v.npz",
+        "predict -s cs --recalibrate v.npz --input w.npz -o v.npz",
+        "predict -s cs --input v.npz -o v.npz",
+    ],
+)
+def test_no_output_replaces_an_input(ckpt, val, model, tmp_path, words):
+    for name in "vw":
+        np.savez(tmp_path / name, x=val[0], y=val[1])
+    assert "overwrite an input" in ckpt(*words.split(), "--model", model, code=2).stderr
+    assert_allclose(np.load(tmp_path / "v.npz")["x"], val[0])

@@ -24,6 +24,10 @@ from tests.importing.helpers import KERAS, LOSSES, log, seen, series, write
         ("resnet50_global_step1000.safetensors", None, 1000, {}, (50,)),
         ("deep5_vit16.pt", None, None, {}, (5, 16)),
         ("epoch_9/model.pt", 9, None, {}, ()),
+        ("epoch_9_val_loss_0.682/model.pt", 9, None, {"val_loss": "0.682"}, ()),
+        ("checkpoint-500/unet/model.safetensors", None, None, {}, (500,)),
+        ("best_model_12_val_acc=0.9.pt", None, None, {"val_acc": "0.9"}, (12,)),
+        ("epoch=1-val_top_5_acc=0.9.ckpt", 1, None, {"val_top_5_acc": "0.9"}, ()),
     ],
 )
 def test_what_a_name_tells(tmp_path, name, epoch, step, metrics, counters):
@@ -67,6 +71,7 @@ def test_an_unclear_numbering_is_refused_until_it_is_settled(store, tmp_path):
     ("names", "text", "message"),
     [
         (["m-01"], "epoch,val_loss\n0,0.5\n1,0.4\n0,0.7", "both line 2 of log.csv and line 4"),
+        (["m-01"], "epoch,step,test_loss\n0,9,0.5\n0,9,0.7", "differ in test_loss"),
         (["m-01-val_loss=0.10"], "epoch,val_loss\n0,0.5", "0.10 in its name, but 0.5"),
         (["m-09"], "epoch,val_loss\n0,0.5", "no row of the log"),
         (["a", "b"], "epoch,val_loss\n0,0.5", "no row of the log"),

@@ -25,6 +25,8 @@ def rows(tmp_path, text):
         'epoch,loss,step,val_loss\n"0","1,125","999","0,5"\n"1","0,000025","1 999",""\n',
         "Loss by epoch;;;\n;;;\n;epoch ; loss;step;val_loss\n\n"
         ";0;1.125;999;50%\n;1;2.5e-5;1999\n;Total;1;2998",
+        "epoch,loss,step,val_loss\n0,tensor(1.1250),999,np.float32(0.5)\n"
+        "1,\"tensor(2.5000e-05, device='cuda:0')\",1999,\n",
         'epoch,f1,loss,step,val_loss\n0,"""[0.1, 0.2]""",1.125,999,0.5\n'
         "epoch,f1,loss,step,val_loss\n1,,2.5e-05,1999,NA\nExported on 2 May 2024\n",
     ],

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from ckptstore import Average
+from ckptstore import Average, load_vote
 from tests.keras import zoo
 from tests.keras.zoo import X, Y
 
@@ -47,3 +47,13 @@ def test_a_loss_that_ignores_the_activation_is_not_blamed_on_the_data(store, act
     with store.autorecord(save_validation=True):
         zoo.compiled(model, loss=loss).fit(X, y, validation_split=0.5, verbose=0)
     assert store.compare(strategies=[]).notes == ()
+
+
+def test_a_vote_of_legacy_files_knows_its_loss(store, tmp_path):
+    members = [zoo.compiled(keras.models.clone_model(model)) for model in [zoo.stack()] * 2]
+    (tmp_path / "in").mkdir()
+    for epoch, member in enumerate(members, 1):
+        member.save(tmp_path / "in" / f"epoch={epoch}-val_loss=0.5.h5")
+    store.import_(tmp_path / "in")
+    vote = load_vote(store.ensemble("ce", k=2).save(tmp_path / "vote.keras"))
+    np.testing.assert_allclose(vote.predict(X), np.mean([m(X) for m in members], 0), atol=1e-6)

@@ -10,6 +10,11 @@ from tests.keras import zoo
 from tests.keras.zoo import X, Y
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
+
+
 def fit(model, y=Y, **options):
     data = {"x": X[:32], "y": y[:32], "validation_data": (X[32:], y[32:])}
     return model.fit(**data, **{"epochs": 2, "verbose": 0} | options)
@@ -82,7 +87,6 @@ def test_a_second_branch_supersedes_only_one_that_failed(store, capsys, failing)
 
 @pytest.mark.parametrize(("fresh", "runs"), [(slice(None), 2), (slice(-2, None), 1)])
 def test_a_model_that_is_initialised_anew_is_a_new_run_but_a_new_head_is_not(store, fresh, runs):
-    keras.utils.set_random_seed(0)
     model, other = (zoo.stack(keras.layers.Dense(32), keras.layers.Dense(32)) for _ in range(2))
     with store.autorecord("r"):
         fit(model)
@@ -92,12 +96,12 @@ def test_a_model_that_is_initialised_anew_is_a_new_run_but_a_new_head_is_not(sto
     assert len(store.runs()) == runs
 
 
-@pytest.mark.parametrize("labels", [X, 100 + X[:, :1]])
+@pytest.mark.parametrize("labels", [X, X[:, :1]])
 def test_a_sibling_that_learns_other_labels_is_left_out(store, labels):
     with store.autorecord("r", save_validation=True):
         for y in (labels, -X[:, 1:2]):
             model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(y.shape[1])])
-            fit(zoo.compiled(model, keras.optimizers.SGD(0.005), loss="mse"), y)
+            fit(zoo.compiled(model, keras.optimizers.SGD(0.005), loss="mse"), y, epochs=8)
     comparison = store.compare(strategies=["cs", "rie"])
     assert [run[0].run for run in comparison.runs] == ["r-2"]
     assert "left out" in comparison.notes[0]
@@ -123,7 +127,6 @@ def test_a_loop_of_fits_stops_opening_its_run_and_still_sees_changes(store, monk
 
 
 def test_a_sibling_whose_dropout_stays_on_is_compared(store):
-    keras.utils.set_random_seed(0)
     with store.autorecord("r", save_validation=True):
         for training in (True, False):
             hidden = keras.layers.Dropout(0.2)(x := keras.Input((4,)), training=training)

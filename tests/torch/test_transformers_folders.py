@@ -134,3 +134,15 @@ def test_a_scripts_secrets_beside_a_model_are_left_out(store, tmp_path, capsys):
     store.import_(tmp_path / "in")
     assert store.history()[0].blueprint.files.keys() & (kept | secret).keys() == kept.keys()
     assert capsys.readouterr().err.count("args.json") == 1
+
+
+def test_a_config_loses_its_token_and_further_modules_are_accounted_for(store, tmp_path, capsys):
+    gpt().save_pretrained(folder := tmp_path / "in")
+    gpt().save_pretrained(folder / "2_Dense")
+    settings = {"use_auth_token": "hf_" + "hunter2" * 4, "pad_token": "<pad>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    store.import_(folder)
+    out = store.export(":last", tmp_path / "out")
+    assert json.loads((out / "tokenizer_config.json").read_text()) == {"pad_token": "<pad>"}
+    assert (out / "2_Dense" / "config.json").is_file()
+    assert "leaving out the weights in 2_Dense" in capsys.readouterr().err

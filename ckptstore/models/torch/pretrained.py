@@ -11,7 +11,7 @@ import torch
 from ckptstore.blueprint import Blueprint
 from ckptstore.errors import CkptError, require
 from ckptstore.models import USE_A_FACTORY
-from ckptstore.models.files import saved_by
+from ckptstore.models.files import saved_by, without_tokens
 from ckptstore.models.torch import lora
 
 _LOSSES = {
@@ -71,7 +71,7 @@ def scoring_facts(model: Any) -> dict[str, Any]:
 def processor_files(processor: Any) -> dict[str, bytes]:
     """What a tokenizer or a processor saves, apart from code."""
     files = saved_by(processor.save_pretrained)
-    return {name: data for name, data in files.items() if not name.endswith(".py")}
+    return {n: without_tokens(n, data) for n, data in files.items() if not n.endswith(".py")}
 
 
 def rebuild(blueprint: Blueprint) -> torch.nn.Module:
