@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Reproduction(NamedTuple):
 
 def reproduction(checkpoint: Checkpoint, scorer: Scorer) -> Reproduction | None:
     """The recorded validation metric beside the one found now, if the two can be compared."""
-    arrays, data = scorer.predicted(checkpoint).arrays, scorer.open()
+    (heads, arrays), data = scorer.predicted(checkpoint), scorer.open()
     if data.masked:  # Keras takes a mean of batches' means, which is not the mean over tokens
         return None
     targets = [(target, arrays[i]) for i, target in scorer.targets.items()]
@@ -69,7 +70,12 @@ def reproduction(checkpoint: Checkpoint, scorer: Scorer) -> Reproduction | None:
     # A framework that works from logits does not clip a hopeless prediction's loss.
     if recorded > found and any(_clipped(*pair) for pair in targets):
         return None
-    sure = None not in losses and not data.penalised
+    # The targets go by the first run that was scored, and this one may have had another loss.
+    alike = all(
+        heads[at] == replace(t.head, name=heads[at].name) for at, t in scorer.targets.items()
+    )
+    penalised = data.penalised or checkpoint.blueprint.facts.get("penalised")
+    sure = alike and None not in losses and not penalised
     return Reproduction(checkpoint, metric, recorded, found, sure)
 
 

@@ -61,8 +61,9 @@ def test_runs_with_different_losses_are_compared_by_one(store):
         store.ensemble("cs", "r*")
     picks = [run.best()[0] for run in store.history("r*").by_run()]
     least = min(100 * picks[0].metrics["val_loss"], picks[1].metrics["val_loss"])
-    baseline = store.compare("r*", strategies=["cs"]).baseline
-    assert baseline.validation["log_loss"] == pytest.approx(least, rel=1e-4)
+    comparison = store.compare("r*", strategies=["cs"])
+    assert len(comparison.runs) == 2
+    assert comparison.baseline.validation["log_loss"] == pytest.approx(least, rel=1e-4)
 
 
 @pytest.mark.parametrize("failing", [False, True])
