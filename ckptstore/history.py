@@ -187,11 +187,10 @@ class History(Sequence[Checkpoint]):
     def _loss_of(self, checkpoint: Checkpoint) -> str:
         known, key = self._whole._losses, checkpoint.contents.identity("blueprint")
         if key not in known:
-            known[key] = ""
             with suppress(DamageError):  # whatever needs the blueprint will report it
                 if (stored := checkpoint.contents.part("blueprint")) is not None:
                     known[key] = loss_in(stored, self.metric)
-        return known[key]
+        return known.setdefault(key, "")
 
     def _on_latest_validation(self) -> History:
         kept: list[Checkpoint] = []

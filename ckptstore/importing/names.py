@@ -19,7 +19,8 @@ _LABELLED = re.compile(
     re.I,
 )
 _IGNITES_COUNTER = re.compile(r"((?:model|checkpoint|net)_\d+)_(?=\w+=)", re.I)
-_STAGE_FOLDER = re.compile(r"(?:epoch|step|iter|checkpoint|ckpt)[-_=]?\d+(?:[-_].*)?", re.I)
+# Not `step1_pretraining`, which holds a whole run.
+_SCORED_FOLDER = re.compile(rf"(?:epoch|step|iter)[-_=]?\d+[-_].*{_DECIMAL}", re.I)
 VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])", re.I)
 NUMBERED_FOLDER = re.compile(r"(?:(?:epoch|step|iter|checkpoint|ckpt|cp)[-_=]?)?\d+", re.I)
 
@@ -49,9 +50,11 @@ def read_name(path: Path) -> Name:
     if text == "variables" == home.name:  # a SavedModel
         text, home = home.parent.name, home.parent.parent
     if not re.search(r"\d", text):
-        if NUMBERED_FOLDER.fullmatch(home.name) or _STAGE_FOLDER.fullmatch(home.name):
+        if NUMBERED_FOLDER.fullmatch(home.name) or _SCORED_FOLDER.fullmatch(home.name):
             text, home = home.name, home.parent
-        elif home.name.replace("_", "").isalpha() and _STAGE_FOLDER.fullmatch(home.parent.name):
+        elif home.name.replace("_", "").isalpha() and re.fullmatch(
+            r"checkpoint-\d+", home.parent.name
+        ):
             text, home = home.parent.name, home.parent.parent  # checkpoint-500/unet
     rest = _IGNITES_COUNTER.sub(r"\1|", text)
 

@@ -109,10 +109,8 @@ def _look_at(path: Path, seen: dict[frozenset[str], frozenset[str]]) -> Source:
     tensors = seen.setdefault(names, names)  # one copy, however many files there are
     name, told = read_name(path), dict(saved.metrics)
     if saved.unvalidated:  # its validation scores are those of earlier weights
-        name, told = (
-            replace(name, metrics=_of_training(name.metrics), values=()),
-            _of_training(told),
-        )
+        name = replace(name, metrics=_of_training(name.metrics), values=())
+        told = _of_training(told)
     source = Source(path, name, framework, described, tensors, told)
     source.step = saved.step
     if framework == "torch" and path.is_file():  # a hand-written loop counts from 0 or from 1

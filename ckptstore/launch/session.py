@@ -1,12 +1,10 @@
 """Which run each model belongs to, for one `ckpt record`, `autorecord` or hand-made callback."""
 
-import atexit
 import itertools
 import os
 import re
 import sys
 import threading
-import time
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -19,15 +17,12 @@ from typing import Any
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
 from ckptstore.launch.glimpse import glimpse, glimpse_of_model, is_initialised_anew
-from ckptstore.launch.ledger import Entry, Ledger
+from ckptstore.launch.ledger import Ledger
+from ckptstore.launch.spells import Spell, open_spells, was_left_by_a_fit
 from ckptstore.notices import notice
 from ckptstore.recording import Recording
 from ckptstore.retention import parse_rules
 from ckptstore.store import Store
-
-_MANY_CYCLES = 10
-_Position = tuple[str, int | None, int | None]
-"""A run's id, an epoch and a step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,73 +37,7 @@ class _Run:
     """A glimpse of the weights that the run started from."""
 
 
-@dataclass(eq=False)
-class _Spell:
-    """An open recording: one call of `fit`, or a loop of them."""
-
-    session: Session
-    model: weakref.ref[Any]
-    recording: Recording
-    start: Checkpoint | None
-    key: str
-    paused_at: str | None = None
-    """Between two fits, a glimpse of the weights."""
-
-    def __post_init__(self) -> None:
-        self._began = self._position
-        self._loops = self.start is not None and self.start.cycle >= _MANY_CYCLES
-
-    def end_fit(self, model: Any) -> None:
-        """Opening a run reads all its records, so a loop of fits keeps its run open."""
-        if self._position != self._began:
-            _forks.add(self._began)
-        self.recording.drain()
-        if self._loops and not self.recording.lost:
-            self.paused_at = glimpse_of_model(model)
-        if self.paused_at:
-            self.report(closed=True)
-        else:
-            self.close()
-
-    def takes_up(self, model: Any, resuming: bool, epoch: int | None) -> bool:
-        """Begin another fit, if it goes on from where the last one ended."""
-        run = self.recording
-        if not self.paused_at or (resuming and epoch != run.last_epoch):
-            return False
-        if glimpse_of_model(model) != self.paused_at:
-            return False
-        self.start = self.paused_at = run.validated_on = run.validation = None
-        self._began = self._position
-        run.new_cycle()
-        self.report()
-        return True
-
-    @property
-    def _position(self) -> _Position:
-        return self.recording.id, self.recording.last_epoch, self.recording.last_step
-
-    def report(self, closed: bool = False, error: str | None = None) -> None:
-        if ledger := Ledger.inherited():
-            entry = Entry(self.recording.name, self.recording.exact_name, closed, error)
-            ledger.write(self.key, entry)
-
-    def close(self) -> None:
-        _spells.remove(self)
-        try:
-            self.recording.close()
-        except CkptError as error:
-            self.session._errors.append(error)
-            self.report(closed=True, error=str(error))
-        else:
-            self.report(closed=True)
-
-
-# These belong to the process: after an exception, a hand-made callback is told nothing, and it
-# may be another session that takes up its run.
 _runs: dict[tuple[int, str, str | None], _Run] = {}
-_spells: list[_Spell] = []
-_forks: set[_Position] = set()
-"""The checkpoints that a finished fit went on from. Another fit from one must not supersede it."""
 _lock = threading.RLock()
 
 
@@ -148,7 +77,7 @@ class Session:
         """The runs that this session has recorded into."""
         self._shared_names = Ledger.inherited() if family else None
         self._command = command
-        self._errors: list[CkptError] = []
+        self.errors: list[CkptError] = []
 
     def recording_for(self, model: Any, *, resuming: bool, epoch: int | None = None) -> Recording:
         """The recording for a model that is about to train.
@@ -158,7 +87,7 @@ class Session:
         a new run. `epoch` is how many epochs the framework counts as done.
         """
         with _lock:
-            for spell in list(_spells):
+            for spell in list(open_spells):
                 is_ours = spell.session is self and spell.model() is model
                 if is_ours and spell.takes_up(model, resuming, epoch):
                     return spell.recording
@@ -191,14 +120,14 @@ class Session:
                 recording.new_cycle()
             _runs[where] = _Run(gone, recording.name, recording.exact_name, origin)
             self._claim(recording.name)
-            _spells.append(_Spell(self, weakref.ref(model), recording, start, _new_key()))
-            _spells[-1].report()
+            open_spells.append(Spell(self, weakref.ref(model), recording, start))
+            open_spells[-1].report()
             Session.spells_started += 1
             return recording
 
     def start_of(self, recording: Recording) -> Checkpoint | None:
         """The checkpoint that an open recording continues from."""
-        return next(spell.start for spell in list(_spells) if spell.recording is recording)
+        return next(spell.start for spell in list(open_spells) if spell.recording is recording)
 
     def is_due(self, before: int, step: int) -> bool:
         """Whether `every` asks for a checkpoint, now that the steps have moved on, or jumped."""
@@ -215,14 +144,14 @@ class Session:
             f"{what} was not recorded: {error if isinstance(error, CkptError) else repr(error)}"
         )
         notice(f"{message} Training goes on; the next checkpoint will be tried.")
-        if not self._errors:
+        if not self.errors:
             self.report_fault(message)
-        self._errors.append(StorageError(message))
+        self.errors.append(StorageError(message))
 
     def finish(self, model: Any, *, failing: bool = False) -> None:
         """Wait for a model's checkpoints as its fit ends. It never raises."""
         with _lock:
-            for spell in list(_spells):
+            for spell in list(open_spells):
                 if spell.session is self and spell.model() is model:
                     if failing:
                         spell.close()
@@ -232,14 +161,14 @@ class Session:
     def close(self) -> None:
         """Finish every model, then raise if a checkpoint was lost. The session stays usable."""
         with _lock:
-            for spell in list(_spells):
+            for spell in list(open_spells):
                 if spell.session is self:
                     spell.close()
-            errors, self._errors = self._errors, []
+            errors, self.errors = self.errors, []
         if errors:
             raise errors[0]
 
-    def _rivals(self, spell: _Spell) -> bool:
+    def _rivals(self, spell: Spell) -> bool:
         return (spell.session.store.location, spell.session.run) == (self.store.location, self.run)
 
     def _starts_over(
@@ -254,8 +183,8 @@ class Session:
         return False
 
     def _is_a_fork(self, start: Checkpoint) -> bool:
-        was_left = (start.run_id, start.epoch, start.step) in _forks
-        return was_left and any(c.order > start.order for c in self._history(start.exact_run))
+        history = self._history(start.exact_run) if was_left_by_a_fit(start) else ()
+        return any(checkpoint.order > start.order for checkpoint in history)
 
     def _going_on(
         self, model: Any, history: Sequence[Checkpoint], resuming: bool, epoch: int | None
@@ -269,7 +198,7 @@ class Session:
 
     def _resumed(self, model: Any, epoch: int | None) -> Checkpoint | None:
         """Where a new model takes up an earlier run, if it does."""
-        for spell in _spells:
+        for spell in open_spells:
             spell.recording.drain()
         match = self.store.locate(model)
         if match is None or not self._may_continue(match.run):
@@ -280,7 +209,7 @@ class Session:
         return done[-1] if done and (done[-1].epoch or 0) > (match.epoch or 0) else match
 
     def _continue(self, start: Checkpoint) -> Recording | None:
-        for spell in list(_spells):
+        for spell in list(open_spells):
             if spell.recording.exact_name == start.exact_run:
                 spell.close()
         try:
@@ -327,10 +256,6 @@ class Session:
         return True
 
 
-def _new_key() -> str:
-    return f"{time.time_ns()}-{os.getpid()}"
-
-
 def _script_name(command: Sequence[str]) -> str:
     """`train` for train.py or `-m train`; `run` in a notebook or under `-c`."""
     main = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
@@ -340,17 +265,11 @@ def _script_name(command: Sequence[str]) -> str:
     return next((Path(word).stem for word in command if word.endswith(".py")), "run")
 
 
-@atexit.register
-def _close_spells() -> None:
-    for spell in list(_spells):
-        spell.close()
-
-
 def _forget_the_parents() -> None:
     global _lock
     _lock = threading.RLock()
     _runs.clear()
-    _spells.clear()
+    open_spells.clear()
 
 
 if hasattr(os, "register_at_fork"):

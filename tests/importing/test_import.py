@@ -105,6 +105,12 @@ def test_different_models_are_not_one_run(store, tmp_path):
         store.import_(*paths)
 
 
+def test_a_folder_named_for_a_stage_of_a_pipeline_is_no_step(store, tmp_path):
+    for value, name in enumerate(("best", "last")):
+        write(tmp_path / "step1_pretraining" / f"{name}.npz", value)
+    assert store.import_(tmp_path / "step1_pretraining").count("new") == 2
+
+
 def test_files_without_numbers(store, tmp_path, capsys):
     paths = [write(tmp_path / "soup" / f"{name}.npz", v) for v, name in enumerate("cab")]
     store.import_(*paths[:2])

@@ -40,7 +40,7 @@ def runner(blueprint: Blueprint, model: Any | None) -> TorchRunner:
 def _shifts_labels(model: torch.nn.Module) -> bool:
     """Whether a language model's loss passes over the first label. BART's decoder's does not."""
     tokens, labels = torch.tensor([[[0, 0]], [[0, -100]]], device=next(model.parameters()).device)
-    with suppress(Exception), _evaluating(model):  # one that needs other inputs is taken to
+    with suppress(Exception), _evaluating(model):  # it may need other inputs, and most do shift
         return not model(input_ids=tokens, labels=labels).loss > 0
     return True
 
