@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptstore.models.keras_files import uncompiled, without_secrets
+import numpy as np
+
+from ckptstore.models.keras_files import LARGEST_CONSTANT, uncompiled, without_secrets
 
 Config = Mapping[str, Any]
 
@@ -15,6 +17,10 @@ def with_losses(config: Config, compiled: Config | None) -> bytes:
     They tell how to score the outputs. The rest holds the learning rate of the moment, and would
     make every checkpoint's blueprint differ.
     """
+    for _, layer in _layers(config):
+        if layer.get("module") == "keras.layers":
+            for part in filter(_is_large_constant, layer["config"].values()):
+                part["config"] = {"value": 0.0}
     kept = uncompiled(without_secrets(json.dumps(config)))
     if compiled and compiled.get("loss"):
         kept["compile_config"] = {name: compiled.get(name) for name in ("loss", "loss_weights")}
@@ -35,6 +41,13 @@ def misloaded_layer(config: Config) -> str | None:
         if is_shared and (len(ids) > 1 or found[0][0].get("class_name") != "Sequential"):
             return name
     return None
+
+
+def _is_large_constant(part: Any) -> bool:
+    match part:
+        case {"class_name": "Constant", "config": {"value": {"config": {"value": values}}}}:
+            return np.size(values) > LARGEST_CONSTANT
+    return False
 
 
 def _layers(model: Config) -> Iterator[tuple[Config, Config]]:

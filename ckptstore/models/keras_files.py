@@ -9,6 +9,8 @@ from ckptstore.redaction import is_secret
 LEGACY_ORDER = "legacy_layers.json"
 """The file that lists each layer's weights as a legacy `.h5` had them."""
 LEGACY_TOP_LEVEL = "top_level_model_weights"
+LARGEST_CONSTANT = 1 << 16
+"""Of a layer's initializer. Keras writes each value as text, which the weights then overwrite."""
 _VOCABULARY = 100  # a list this long is one, and may hold any text
 
 

@@ -290,3 +290,22 @@ def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, imported):
     config = keras.saving.load_model(path, {"Downloaded": Downloaded}).layers[0].get_config()
     assert (config["hub_token"], config["options"]) == (None, {"password": None, "user": "ada"})
     assert (config["low_pass"], config["logins"]) == ("max", [["ada", None]])
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_large_constant_initializer_is_not_stored_as_text(store, tmp_path, imported):
+    table, ids = np.random.default_rng(0).normal(size=(700, 100)), np.array([[3, 699]])
+    large, small = map(keras.initializers.Constant, (table, np.array([0.5])))
+    parts = keras.layers.Embedding(700, 100, large), keras.layers.Dense(1, bias_initializer=small)
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), *parts])
+    if imported:
+        model.save(tmp_path / "in.keras")
+        store.import_(tmp_path / "in.keras")
+    else:
+        with store.record() as run:
+            run.add(model)
+    assert len(store.history()[0].blueprint.files["config.json"]) < 10_000
+    loaded = keras.saving.load_model(store.export(":last", tmp_path / "out.keras"))
+    np.testing.assert_array_equal(loaded(ids), model(ids))
+    assert loaded.layers[1].bias_initializer.value == [0.5]
+    assert large.get_config()["value"] != 0

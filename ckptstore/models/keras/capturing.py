@@ -1,9 +1,10 @@
 """A live model's weights, as views of its memory, and its blueprint."""
 
 import json
+import math
 import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from ckptstore.errors import CkptError
 from ckptstore.models import Capture
 from ckptstore.models.keras.layout import Layout, own_variables, shadowed
 from ckptstore.models.keras.losses import loss_facts
-from ckptstore.models.keras_files import without_secrets
+from ckptstore.models.keras_files import LARGEST_CONSTANT, without_secrets
 from ckptstore.tensors import Arrays, Tensors
 
 _BACKEND = keras.backend.backend()
@@ -83,7 +84,19 @@ def _blueprint(model: keras.Layer, layout: Layout, variables: dict[str, Any]) ->
         ],
         "labels": {n: v.path for n, v in variables.items() if isinstance(v, keras.Variable)},
     }
-    return Blueprint("keras", _architecture(model) | layout.assets(), facts)
+    with ExitStack() as stack:
+        for constant in _large_constants(layers.values()):
+            stack.enter_context(shadowed(constant, get_config=lambda: {"value": 0.0}))
+        return Blueprint("keras", _architecture(model) | layout.assets(), facts)
+
+
+def _large_constants(layers: Iterable[Any]) -> Iterator[keras.initializers.Constant]:
+    for layer in layers:
+        if type(layer).__module__.startswith("keras."):  # a custom one may use it for more
+            for part in vars(layer).values():
+                is_constant = isinstance(part, keras.initializers.Constant)
+                if is_constant and math.prod(np.shape(part.value)) > LARGEST_CONSTANT:
+                    yield part
 
 
 def _is_quantized(layer: Any, value: Any) -> bool:

@@ -77,7 +77,7 @@ def own_assets(layer: Any) -> dict[str, bytes]:
 
 
 @contextmanager
-def shadowed(layer: keras.Layer, **methods: Any) -> Iterator[None]:
+def shadowed(layer: Any, **methods: Any) -> Iterator[None]:
     """Replace methods of one layer for a while, unseen by Keras's attribute tracking."""
     attributes = vars(layer)
     before = {name: attributes[name] for name in methods if name in attributes}
