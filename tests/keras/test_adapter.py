@@ -266,6 +266,19 @@ def test_recalibration_leaves_frozen_layers_and_inference_calls():
     assert list(statistics) == [f"layers/batch_normalization_1/vars/{i}" for i in (2, 3)]
 
 
+@pytest.fixture(params=["recorded", "imported"])
+def keep(request, store, tmp_path):
+    def keep(model):
+        if request.param == "imported":
+            model.save(tmp_path / "in.keras")
+            store.import_(tmp_path / "in.keras")
+        else:
+            with store.record() as run:
+                run.add(model)
+
+    return keep
+
+
 class Downloaded(keras.layers.Layer):
     def __init__(self, hub_token=None, options=None, low_pass="mean", logins=(), **rest):
         super().__init__(**rest)
@@ -274,17 +287,11 @@ class Downloaded(keras.layers.Layer):
         return x
 
 
-@pytest.mark.parametrize("imported", [False, True])
-def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, imported):
+def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, keep):
     token = "hf_" + "hunter2" * 4
     layer = Downloaded(token, {"password": "hunter2", "user": "ada"}, "max", [("ada", token)])
     model = zoo.stack(layer)
-    if imported:
-        model.save(tmp_path / "in.keras")
-        store.import_(tmp_path / "in.keras")
-    else:
-        with store.record() as run:
-            run.add(model)
+    keep(model)
     assert b"hunter2" not in store.history()[0].blueprint.files["config.json"]
     path = store.export(":last", tmp_path / "out.keras")
     config = keras.saving.load_model(path, {"Downloaded": Downloaded}).layers[0].get_config()
@@ -292,18 +299,12 @@ def test_a_custom_layers_secrets_are_not_stored(store, tmp_path, imported):
     assert (config["low_pass"], config["logins"]) == ("max", [["ada", None]])
 
 
-@pytest.mark.parametrize("imported", [False, True])
-def test_a_large_constant_initializer_is_not_stored_as_text(store, tmp_path, imported):
+def test_a_large_constant_initializer_is_not_stored_as_text(store, tmp_path, keep):
     table, ids = np.random.default_rng(0).normal(size=(700, 100)), np.array([[3, 699]])
     large, small = map(keras.initializers.Constant, (table, np.array([0.5])))
     parts = keras.layers.Embedding(700, 100, large), keras.layers.Dense(1, bias_initializer=small)
     model = keras.Sequential([keras.Input((2,), dtype="int32"), *parts])
-    if imported:
-        model.save(tmp_path / "in.keras")
-        store.import_(tmp_path / "in.keras")
-    else:
-        with store.record() as run:
-            run.add(model)
+    keep(model)
     assert len(store.history()[0].blueprint.files["config.json"]) < 10_000
     loaded = keras.saving.load_model(store.export(":last", tmp_path / "out.keras"))
     np.testing.assert_array_equal(loaded(ids), model(ids))
