@@ -81,8 +81,9 @@ def _bare_state(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 def _with_modules_opened(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """Modules are named as in a `ModuleDict`. Left as objects, they would not be stored."""
-    modules = {key: value for key, value in state.items() if _is_module(value)}
-    for key, value in state.items():
+    others = {key: value for key, value in state.items() if not isinstance(value, torch.Tensor)}
+    modules = {key: value for key, value in others.items() if _is_module(value)}
+    for key, value in others.items():
         nested = value.values() if isinstance(value, Mapping) else value
         if isinstance(value, Mapping | list | tuple) and any(map(_is_module, nested)):
             raise CkptError(f"{key!r} holds modules. Put them in a ModuleList or a ModuleDict.")
