@@ -130,9 +130,8 @@ class Strategy:
             if holdout.scorer.consulted:
                 recipe = recipe.knowing(holdout.scorer)
             elif runtime.model and holdout.available and recipe.blueprint.framework != "keras":
-                with suppress(
-                    NotApplicableError
-                ):  # only labels tell where a torch model's classes are
+                # Only labels tell where a torch model's classes are.
+                with suppress(NotApplicableError):
                     recipe = recipe.knowing(holdout.scorer)
         elif vote is not None:
             raise CkptError(f"{self.name!r} makes one model, so --vote does not apply. Try ce.")

@@ -21,6 +21,7 @@ _LABELLED = re.compile(
 _IGNITES_COUNTER = re.compile(r"((?:model|checkpoint|net)_\d+)_(?=\w+=)", re.I)
 # Not `step1_pretraining`, which holds a whole run.
 _SCORED_FOLDER = re.compile(rf"(?:epoch|step|iter)[-_=]?\d+[-_].*{_DECIMAL}", re.I)
+_TRAINERS_FOLDER = re.compile(r"checkpoint-\d+")
 VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])", re.I)
 NUMBERED_FOLDER = re.compile(r"(?:(?:epoch|step|iter|checkpoint|ckpt|cp)[-_=]?)?\d+", re.I)
 
@@ -52,9 +53,7 @@ def read_name(path: Path) -> Name:
     if not re.search(r"\d", text):
         if NUMBERED_FOLDER.fullmatch(home.name) or _SCORED_FOLDER.fullmatch(home.name):
             text, home = home.name, home.parent
-        elif home.name.replace("_", "").isalpha() and re.fullmatch(
-            r"checkpoint-\d+", home.parent.name
-        ):
+        elif home.name.replace("_", "").isalpha() and _TRAINERS_FOLDER.fullmatch(home.parent.name):
             text, home = home.parent.name, home.parent.parent  # checkpoint-500/unet
     rest = _IGNITES_COUNTER.sub(r"\1|", text)
 

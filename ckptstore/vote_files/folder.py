@@ -19,7 +19,7 @@ from ckptstore.formats.atomic import replacing_folder
 from ckptstore.formats.base import SavedModel
 from ckptstore.notices import without_repeats
 from ckptstore.runtime import Runtime
-from ckptstore.vote_files.keras import Panel, with_losses
+from ckptstore.vote_files.keras import Panel, with_outputs
 
 RECIPE = "recipe.json"
 _VERSION = 1
@@ -92,7 +92,8 @@ def write(path: Path, panel: Panel, recipe: Mapping[str, Any], ending: str | Non
             name = f"member-{number}{ending or formats.natural_ending(blueprint)}"
             formats.write(folder / name, SavedModel(model.weights, blueprint))
             # Few formats have room for the loss, which tells what the outputs are.
-            facts = {k: v for k, v in with_losses(blueprint, panel).facts.items() if k == "outputs"}
+            known = with_outputs(blueprint, panel).facts
+            facts = {key: value for key, value in known.items() if key == "outputs"}
             files.append({"file": name, "facts": facts})
         document = {
             "version": _VERSION,

@@ -68,7 +68,7 @@ def _member(model: Source, number: int, panel: Panel) -> _Member:
         raise NotApplicableError("the run has no Keras architecture")
     if "layout" in blueprint.facts:
         raise NotApplicableError("the run was imported from an older format than Keras 3's")
-    blueprint = with_losses(blueprint, panel)
+    blueprint = with_outputs(blueprint, panel)
 
     def alone(part: Config) -> Config:
         if "shared_object_id" in part:  # members must not share their layers with each other
@@ -86,7 +86,7 @@ def _member(model: Source, number: int, panel: Panel) -> _Member:
     return _Member(config, heads, {"": model.weights}, assets)
 
 
-def with_losses(blueprint: Blueprint, panel: Panel) -> Blueprint:
+def with_outputs(blueprint: Blueprint, panel: Panel) -> Blueprint:
     """With the facts that tell what its outputs are, if the vote does not know otherwise."""
     known = blueprint.facts.get("outputs") or panel.heads or panel.runtime.task
     if known or blueprint.framework != "keras" or "config.json" not in blueprint.files:

@@ -63,7 +63,7 @@ def test_every_form_survives_being_saved(source, names, tmp_path):
 
 def test_eleven_inputs_keep_their_order(tmp_path):
     np.savez(tmp_path / "x.npz", **{f"x_{i}": X + i for i in sorted(range(11), key=str)})
-    x = next(open_data(tmp_path / "x.npz").inputs())
+    [x] = open_data(tmp_path / "x.npz").inputs()
     assert [part[0, 0] for part in x] == list(range(11))
 
 
