@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 BLOCK_BYTES = 4 << 20
+COMPRESSED_CHUNK_BYTES = 512 << 10
+"""The most that a compacted checkpoint decodes to give one element."""
 
 
 class Spec(NamedTuple):

@@ -1,10 +1,11 @@
 """Doing work concurrently, with a bounded amount outstanding."""
 
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 
 # Memory bandwidth runs out at about four threads, and each one holds its own buffers.
@@ -13,6 +14,29 @@ WAITING_THREADS = min(2 * THREADS, 4)
 """For work that also waits on a disk."""
 REMOTE_THREADS = 8
 """For reading blocks over a network."""
+
+_thread = threading.local()
+
+
+def together(remote: bool) -> int:
+    """How many small requests to have under way at once."""
+    return REMOTE_THREADS if remote else 1
+
+
+def is_abandoned() -> bool:
+    """Whether nothing waits for this thread's result any more, as after Ctrl-C."""
+    return any(ended.is_set() for ended in getattr(_thread, "callers", ()))
+
+
+@contextmanager
+def _pool(threads: int) -> Iterator[Executor]:
+    """Leaving it waits for its threads, whose work counts as abandoned from then on."""
+    callers = (*getattr(_thread, "callers", ()), ended := threading.Event())
+    with ThreadPoolExecutor(threads, "ckptstore", setattr, (_thread, "callers", callers)) as pool:
+        try:
+            yield pool
+        finally:
+            ended.set()
 
 
 def ordered_map[Item, Result](
@@ -36,7 +60,7 @@ def ordered_map[Item, Result](
         return
     pending: deque[Future[Result]] = deque()
     with ExitStack() as stack:
-        pool = executor or stack.enter_context(ThreadPoolExecutor(threads or workers, "ckptstore"))
+        pool = executor or stack.enter_context(_pool(threads or workers))
         stack.callback(lambda: [future.cancel() for future in pending])
         for item in items:
             try:
@@ -72,7 +96,7 @@ def for_each[Item](function: Callable[[Item], object], items: Iterable[Item], wo
             except BaseException as error:
                 failures[number if isinstance(error, Exception) else -1] = error  # Ctrl-C is first
 
-    with ThreadPoolExecutor(workers, "ckptstore") as pool:
+    with _pool(workers) as pool:
         try:
             with suppress(RuntimeError):  # as above
                 for _ in range(min(workers, len(todo)) - 1):
@@ -80,5 +104,7 @@ def for_each[Item](function: Callable[[Item], object], items: Iterable[Item], wo
             work()
         finally:
             todo.clear()
+        if -1 not in failures:
+            pool.shutdown()
     if failures:
         raise failures[min(failures)]

@@ -13,6 +13,8 @@ from ckptstore.errors import CkptError
 from ckptstore.history import History
 from ckptstore.metrics import Mode
 
+_LONGEST_NAME = 256
+
 
 @dataclass(frozen=True)
 class Run:
@@ -56,3 +58,8 @@ def summarise(archive: Archive, named: Named) -> Run:
         compacted=bool(records) and all(record.compacted for record in records),
         history=History(checkpoints(archive, run, records, named.name)),
     )
+
+
+def require_name(name: object) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
+        raise CkptError(f"a run's name must be text of 1 to {_LONGEST_NAME} characters.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ckptstore.errors import CkptError
 from ckptstore.tensors import hash_text
 
 _MOST_ROWS_READ = 5000
+_HASHED_BYTES = 1 << 18
 _LABELS = ("label", "labels", "label_ids")
 
 
@@ -20,20 +21,27 @@ def sample_hashes(batch: Batch) -> np.ndarray:
     arrays = sorted(Batch(batch.x).flat().items())
     # The width of a string array depends on which samples share its batch.
     kinds = [(name, a.shape[1:], a.dtype.kind == "U" or a.dtype.name) for name, a in arrays]
-    start = xxhash.xxh3_128(ascii(kinds).encode())
-    hashes = np.empty(batch.size, "S16")
-    for row in range(batch.size):
-        hasher = start.copy()
-        for _, array in arrays:
-            sample = array[row : row + 1]
-            text = array.dtype.kind == "U"
-            hasher.update(ascii(sample.tolist()).encode() if text else sample.tobytes())
-        hashes[row] = hasher.digest()
+    start, hashes = ascii(kinds).encode(), np.empty(batch.size, "S16")
+    step = max(1, _HASHED_BYTES // (64 + sum(array[:1].nbytes for _, array in arrays)))
+    for at in range(0, batch.size, step):
+        columns = (_row_bytes(array[at : at + step]) for _, array in arrays)
+        rows = map(b"".join, zip(repeat(start), *columns, strict=False))
+        hashes[at : at + step] = list(map(xxhash.xxh3_128_digest, rows))
     return hashes
 
 
+def _row_bytes(array: np.ndarray) -> list[bytes]:
+    if array.dtype.kind == "U":
+        return [ascii([sample]).encode() for sample in array.tolist()]
+    if not array.size:
+        return [b""] * len(array)
+    return list(np.frombuffer(array.tobytes(), f"V{array[:1].nbytes}").tolist())
+
+
 def identity_of(hashes: np.ndarray) -> str:
-    return xxhash.xxh3_128_hexdigest(np.sort(hashes).tobytes())
+    # Their first halves give the order of the whole, and sort many times faster.
+    order = np.ascontiguousarray(hashes).view(">u8")[::2].astype(np.uint64).argsort()
+    return xxhash.xxh3_128_hexdigest(hashes[order].tobytes())
 
 
 class Identity:

@@ -7,8 +7,9 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from ckptstore.errors import CkptError
 from ckptstore.history import History
 from ckptstore.metrics import Mode
 from ckptstore.ranks import is_first_rank
-from ckptstore.runs import Run, summarise
+from ckptstore.runs import Run, require_name, summarise
 from ckptstore.tensors import plain_text
 
 # Each job's modules are imported when it is asked for, so that listing starts quickly.
@@ -39,14 +40,14 @@ Runs = str | Sequence[str] | None
 """Names and globs. None means the run most recently written."""
 
 DEFAULT_LOCATION = "ckpt-store"
-_LONGEST_NAME = 256
 
 
 class Store:
     """A folder or a bucket that holds runs. Nothing is created until something is written."""
 
     def __init__(self, location: Location | None = None) -> None:
-        location = location or os.environ.get("CKPT_STORE") or DEFAULT_LOCATION
+        if location is None:
+            location = os.environ.get("CKPT_STORE") or DEFAULT_LOCATION
         self._archive = Archive(open_storage(location))
 
     @property
@@ -86,33 +87,32 @@ class Store:
         from ckptstore.redaction import redact_command
         from ckptstore.retention import parse_rules
 
-        if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
-            raise CkptError(f"a run's name must be text of 1 to {_LONGEST_NAME} characters.")
+        require_name(name)
         name = plain_text(name)
         rules = None if keep is None else parse_rules(keep)
-        folder, start = None, None
-        if is_first_rank():
-            named = None
+        folder, named = None, None
+        with nullcontext() if is_first_rank() else suppress(CkptError):  # it may not see the store
             if isinstance(resume, Checkpoint):
-                named, start = self._select(resume.exact_run)[0], resume
+                [named] = self._select(resume.exact_run)
             elif resume and self._archive.exists():
                 named = catalog.by_name(self._archive, name)
-            if named:
-                name, folder = named.run.require_whole().name, named.run.listing.folder
-            else:
-                parent = name_folder(name)
-                folder = f"{parent}/{new_run_id(self._archive.storage.children(parent))}"
+        if is_first_rank() and named:
+            name, folder = named.run.require_whole().name, named.run.listing.folder
+        elif is_first_rank():
+            parent = name_folder(name)
+            folder = f"{parent}/{new_run_id(self._archive.storage.children(parent))}"
         return Recording(
             self._archive,
             folder,
             name,
-            start=start,
+            start=resume if isinstance(resume, Checkpoint) else None,
             family=family,
             command=redact_command(command or ()),
             # The newest checkpoint is what a resume, or the next `fit`, goes on from.
             keep=rules and replace(rules, last=max(1, rules.last)),
             strict=strict,
             ordered=ordered,
+            seen=named.run.records if named and not folder else (),
         )
 
     def autorecord(
@@ -136,11 +136,12 @@ class Store:
 
         return import_checkpoints(self, paths, run=run, metrics=metrics, **options)
 
-    def runs(self) -> list[Run]:
-        """Every run that has a checkpoint, oldest first."""
-        if not self._archive.exists():
+    def runs(self, *runs: str) -> list[Run]:
+        """These runs or globs, or else every run that has a checkpoint, oldest first."""
+        if not runs and not self._archive.exists():
             return []
-        return [summarise(self._archive, named) for named in catalog.all_runs(self._archive)]
+        found = self._select(runs) if runs else catalog.all_runs(self._archive)
+        return [summarise(self._archive, named) for named in found]
 
     def history(self, *runs: str, metric: str | None = None, mode: Mode | None = None) -> History:
         """The checkpoints of these runs or globs, or of the latest run. It reads no weights."""
@@ -276,25 +277,27 @@ class Store:
         from ckptstore.retention import parse_rules
 
         rules = parse_rules(keep)
-        plans = [plan(self._archive, named, rules, metric, mode) for named in self._select(run)]
+        plans = plan(self._archive, self._select(run), rules, metric, mode)
         return plans if dry_run else self.carry_out(plans)
 
-    def remove(self, run: str | Sequence[str], *, dry_run: bool = False) -> list[Pruning]:
-        """Delete whole runs."""
+    def remove(
+        self, run: str | Sequence[str], *, dry_run: bool = False, abandoned: bool = False
+    ) -> list[Pruning]:
+        """Delete whole runs. `abandoned` vouches that no other machine is still recording them."""
         from ckptstore.archive.prune import plan
 
         if not run:
             raise CkptError("name the runs to remove, with --run.")
         names = [run] if isinstance(run, str) else run
         chosen = catalog.select(self._archive, names, unlisted=True)
-        plans = [plan(self._archive, named, None) for named in chosen]
+        plans = plan(self._archive, chosen, None, abandoned=abandoned)
         return plans if dry_run else self.carry_out(plans)
 
     def carry_out(self, plans: Sequence[Pruning]) -> list[Pruning]:
         """Delete exactly what a dry run of `prune` or `remove` listed."""
         from ckptstore.archive.prune import apply, sweep
 
-        done = [replace(plan, bytes_freed=apply(self._archive, plan)) for plan in plans]
+        done = apply(self._archive, plans)
         sweep(self._archive)
         return done
 
@@ -305,7 +308,8 @@ class Store:
         """
         from ckptstore.archive.compact import compact_if_idle
 
-        return [compact_if_idle(self._archive, named, abandoned) for named in self._select(run)]
+        job = partial(compact_if_idle, self._archive, abandoned=abandoned)
+        return catalog.for_each_run(job, self._select(run))
 
     def copy(self, *runs: str, to: Location | Store, abandoned: bool = False) -> list[Copy]:
         """Copy runs to another store, verified. Copying again adds only what is missing.
@@ -317,8 +321,8 @@ class Store:
         target = to if isinstance(to, Store) else Store(to)
         if target.location == self.location:
             raise CkptError(f"{self.location} is both source and target. Name another with --to.")
-        chosen = self._select(runs or None)
-        return [copy(self._archive, named, target._archive, abandoned) for named in chosen]
+        job = partial(copy, self._archive, target=target._archive, abandoned=abandoned)
+        return catalog.for_each_run(job, self._select(runs or None))
 
     def _select(self, runs: Runs, siblings: bool = False) -> list[catalog.Named]:
         patterns = [runs] if isinstance(runs, str) else list(runs or ())

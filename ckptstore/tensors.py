@@ -303,6 +303,8 @@ def fingerprint(specs: Mapping[str, Spec], digests: Mapping[str, str]) -> str:
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, Mapping):
+        raise CkptError(f"{name!r} is a mapping. Flatten it, with names such as '{name}/kernel'.")
     try:
         return np.asarray(value)
     except (TypeError, ValueError) as error:

@@ -21,6 +21,8 @@ from obstore.exceptions import (
 from ckptstore.archive.clients import CREDENTIALS, Access, Address, Client
 from ckptstore.archive.storage import DOCUMENT, Bytes, Entry
 from ckptstore.errors import StorageError, require
+from ckptstore.notices import notice
+from ckptstore.parallel import is_abandoned
 from ckptstore.tensors import hash_text
 
 SILENCE = timedelta(seconds=15)
@@ -34,6 +36,7 @@ FIRST_PAUSE = 0.05
 # An upload is silent until it ends, so a large one gets time enough for a slow line.
 _LARGE = 256 << 10
 _LONGEST_REQUEST = timedelta(minutes=15)
+_LONG_PAUSE, _LONGEST_PAUSE = 2, 5
 _PROBE = ".staging/probe"
 _TRANSIENT = {None, 408, 429, 500, 502, 503, 504}
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
@@ -53,6 +56,7 @@ class Bucket:
         self._access: Access | None = None
         self._clients: dict[bool, Client] = {}
         self._answering = self._prepared = False
+        self._quiet_until = 0.0
 
     @property
     def index_path(self) -> Path:
@@ -168,7 +172,7 @@ class Bucket:
         """obstore would not retry a create that timed out, or a listing that was cut short."""
         client = self._client(upload > _LARGE)
         deadline, pause = None, FIRST_PAUSE
-        while True:
+        while not is_abandoned():
             try:
                 result = call(client)
             except (BaseError, OSError) as error:
@@ -187,8 +191,18 @@ class Bucket:
             if time.monotonic() + pause > deadline:
                 self._answering = False
                 raise self._explain(action, failure)
+            if pause > _LONG_PAUSE and self._answering:
+                self._say_waiting(failure)
             time.sleep(pause * (0.5 + _JITTER.random() / 2))
-            pause = min(2 * pause, 5)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        raise StorageError(f"cannot {action} the store {self.location}: it was called off.")
+
+    def _say_waiting(self, failure: _Failure) -> None:
+        with self._lock:
+            if time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + PATIENCE
+                cause = f"answered {failure.status}" if failure.status else failure.code
+                notice(f"the server of {self.location} {cause}. Trying again for {PATIENCE:g} s.")
 
     def _client(self, uploading: bool) -> Client:
         access = self._found()

@@ -1,13 +1,13 @@
 """Finding runs by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 
 from ckptstore.archive.layout import name_folder
 from ckptstore.archive.root import SUFFIX_LENGTH, Archive, StoredRun
-from ckptstore.errors import CkptError, some
+from ckptstore.errors import CkptError, StorageError, some
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def by_name(archive: Archive, name: str) -> Named | None:
 def select(archive: Archive, patterns: Sequence[str], unlisted: bool = False) -> list[Named]:
     """The runs that these names and globs mean. With none, the one most recently written.
 
-    `unlisted` also finds, by its exact name, a run whose checkpoints are all set aside.
+    `unlisted` also finds, by its name, a run whose checkpoints are all set aside.
     """
     if not patterns:
         if runs := all_runs(archive):
@@ -92,9 +92,28 @@ def siblings(archive: Archive, named: Named) -> list[Named]:
     ]
 
 
+def for_each_run[Result](job: Callable[[Named], Result], runs: Sequence[Named]) -> list[Result]:
+    """What is wrong with one run is raised only once the others are done."""
+    results, failures = [], {}
+    for named in runs:
+        try:
+            results.append(job(named))
+        except StorageError:
+            raise
+        except CkptError as error:
+            failures[named.name] = error
+    if not failures:
+        return results
+    first = next(iter(failures.values()))
+    if len(runs) == 1:
+        raise first
+    failed = some(map(repr, failures))
+    raise type(first)(f"{first} Runs done: {len(results)} of {len(runs)}. Not done: {failed}.")
+
+
 def _set_aside(archive: Archive, name: str) -> Named | None:
     runs = (archive.read_run(x.folder) for x in archive.list() if x.aside and not x.newest)
-    return next((Named(name, run) for run in runs if run.exact_name == name), None)
+    return next((Named(name, run) for run in runs if name in (run.name, run.exact_name)), None)
 
 
 def _require_named(runs: list[Named]) -> list[Named]:

@@ -1,6 +1,6 @@
 """Holding packs to their checksums, their digests and their records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from ckptstore.archive.packs import Layout, Pack, Packed, Shelf
 from ckptstore.archive.parts import LONGEST_CHAIN
 from ckptstore.archive.records import Record
-from ckptstore.blocks import Block, Slice, cut, plan
+from ckptstore.blocks import BLOCK_BYTES, Block, Slice, cut, plan
 from ckptstore.errors import DamageError
-from ckptstore.parallel import REMOTE_THREADS, THREADS, ordered_map
+from ckptstore.parallel import REMOTE_THREADS, THREADS, ordered_map, together
 from ckptstore.tensors import Digester, fingerprint
 
+_SMALL = 3 * BLOCK_BYTES
 WHOLE = ""
 """Stands for all of a pack's tensors, when not even their names can be read."""
 
@@ -31,6 +32,11 @@ class PackChecker:
             compacted[at].sequence: compacted[at : at + count]
             for at in range(0, len(compacted), count)
         }
+
+    def each(self, records: Collection[Record]) -> Iterator[dict[str, str]]:
+        """The `problems` of each. A bucket's small checkpoints are checked several at a time."""
+        small = all(record.nbytes <= _SMALL and not record.compacted for record in records)
+        return ordered_map(self.problems, records, together(self._shelf.storage.remote and small))
 
     def problems(self, record: Record) -> dict[str, str]:
         """What is wrong with each damaged tensor of a checkpoint."""

@@ -45,15 +45,17 @@ def compact_if_idle(archive: Archive, named: Named, abandoned: bool) -> Compacti
 
 def compact(archive: Archive, folder: str, abandoned: bool = False) -> None:
     """Each checkpoint is committed on its own, so an interrupted compaction loses no work."""
+    archive, number = archive.firsthand(), None
     try:
-        if _to_rewrite(archive.read_run(folder, indexed=False)):
+        if _to_rewrite(archive.read_run(folder)):
             with Writer(archive, folder, "compacting", abandoned=abandoned) as writer:
+                number = writer.number
                 _rewrite(archive, writer)
     except CkptError:  # on a full disk above all, do not leave two copies of anything
         with suppress(CkptError):
-            collect(archive, folder)
+            collect(archive, folder, number)
         raise
-    collect(archive, folder)
+    collect(archive, folder, number)
 
 
 def _rewrite(archive: Archive, writer: Writer) -> None:
@@ -65,7 +67,7 @@ def _rewrite(archive: Archive, writer: Writer) -> None:
             uncollected += record.nbytes
             # At the end of a chain, where the old copy of this one will not be read again.
             if count % (LONGEST_CHAIN + 1) == 0 and uncollected > _COLLECT_AFTER_BYTES:
-                collect(archive, run.listing.folder)
+                collect(archive, run.listing.folder, writer.number)
                 uncollected = 0
             advance(1)
 

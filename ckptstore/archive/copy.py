@@ -53,7 +53,7 @@ def copy(source: Archive, named: Named, target: Archive, abandoned: bool = False
                 advance(1)
         # A resume there must not take a number that was used here, even by a pruned checkpoint.
         writer.last_sequence = max(writer.last_sequence, run.listing.last_sequence)
-    collect(target, folder)
+    collect(target, folder, writer.number)
     return Copy(named.name, copied, len(records) - len(missing))
 
 

@@ -180,6 +180,7 @@ class Folder:
             if action == "read" and isinstance(error, _ABSENT):
                 raise FileNotFoundError(error.filename) from None
             remedy = _REMEDIES.get(error.errno or 0, "Check the disk, or use another --store.")
+            cause = error.strerror or error.args[0]
             raise StorageError(
-                f"cannot {action} the store {self.location}: {error.strerror}. {remedy}"
+                f"cannot {action} the store {self.location}: {cause}. {remedy}"
             ) from error

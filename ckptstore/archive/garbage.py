@@ -7,12 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptstore.archive import index
+from ckptstore.archive.checking import PackChecker
 from ckptstore.archive.documents import GROUP
 from ckptstore.archive.layout import Listing, folder_of, pack_origin
+from ckptstore.archive.packs import Shelf
 from ckptstore.archive.records import current
 from ckptstore.archive.root import Archive, StoredRun
+from ckptstore.archive.storage import Entry
 from ckptstore.errors import StorageError
-from ckptstore.parallel import for_each
+from ckptstore.parallel import for_each, together
 
 # A displaced writer checks its claim just before it commits. No pause between the two is this long.
 _DISPLACED_GRACE = 24 * 3600
@@ -50,11 +53,12 @@ def survey(archive: Archive, folder: str) -> Survey:
 
     A listing can miss what is added while it is taken, but not what was there before it began.
     """
+    archive = archive.firsthand()
     names = archive.storage.children(Listing(folder).packs_folder)
     origins = {name: origin for name in names if (origin := pack_origin(name))}
     before = archive.read_run(folder)
     done = {writer for writer in {w for _, w in origins.values()} if _is_done(before, writer)}
-    run = archive.read_run(folder, indexed=False)
+    run = archive.read_run(folder)
     # Each commit builds only on the writer's last, so a record vouches for its writer's packs up
     # to its own number: those that it does not name, no later commit will.
     reached: dict[int, int] = {}
@@ -92,12 +96,15 @@ def delete_records(archive: Archive, folder: str, sequences: Collection[int]) ->
                 storage.sync(folder)
 
 
-def collect(archive: Archive, folder: str) -> None:
-    """Delete the old generations, packs, marks and cached arrays that no checkpoint needs."""
-    storage = archive.storage
-    run = archive.read_run(folder, indexed=False).require_whole()
-    listing, newest = run.listing, run.listing.newest
-    if old := [entry for at, entry in listing.records.items() if newest.get(at[0], entry) != entry]:
+def collect(archive: Archive, folder: str, writer: int | None = None) -> None:
+    """Delete the old generations, packs, marks and cached arrays that no checkpoint needs.
+
+    `writer` is the caller's own number, if it has just written new generations.
+    """
+    storage, archive = archive.storage, archive.firsthand()
+    run = archive.read_run(folder).require_whole()
+    listing = run.listing
+    if old := _replaced(archive, run, writer):
         storage.sync(folder)  # whoever published their successors may not have yet
         _delete(archive, map(folder_of, old))
     if listing.pruned and not _being_compacted(run):
@@ -136,8 +143,19 @@ def pack_sizes(archive: Archive, folder: str) -> Counter[str]:
     return sizes
 
 
+def _replaced(archive: Archive, run: StoredRun, writer: int | None) -> list[Entry]:
+    """The old generations whose successors are whole. A mirror may have got only their records."""
+    listing, newest = run.listing, run.listing.newest
+    old = {at: entry for at, entry in listing.records.items() if newest.get(at[0], entry) != entry}
+    sequences = {sequence for sequence, _ in old}
+    doubted = [r for r in run.records if r.sequence in sequences and r.writer != writer]
+    checker = PackChecker(Shelf(archive.storage, listing.packs_folder), doubted)
+    needed = {record.sequence for record in doubted if checker.problems(record)}
+    return [entry for (sequence, _), entry in old.items() if sequence not in needed]
+
+
 def _delete(archive: Archive, folders: Iterable[str]) -> None:
-    for_each(archive.storage.delete, folders, 8 if archive.storage.remote else 1)
+    for_each(archive.storage.delete, folders, together(archive.storage.remote))
 
 
 def _is_done(run: StoredRun, writer: int) -> bool:

@@ -17,7 +17,7 @@ from ckptstore.archive.storage import DOCUMENT, Storage
 from ckptstore.blocks import Block, Spec, route, stretches
 from ckptstore.dtypes import dtype_named
 from ckptstore.errors import DamageError
-from ckptstore.parallel import ordered_map
+from ckptstore.parallel import ordered_map, together
 from ckptstore.tensors import Tensors, as_bytes
 
 PackRef = Sequence[str]
@@ -206,7 +206,7 @@ class Shelf:
         def one(ref: PackRef) -> Pack:
             return self._open.get(tuple(ref)) or self.pack(*ref)
 
-        return Packed(list(ordered_map(one, refs, 8 if self.storage.remote else 1)), aliases)
+        return Packed(list(ordered_map(one, refs, together(self.storage.remote))), aliases)
 
     def pack(self, name: str, checksum: str | None = None) -> Pack:
         if not re.fullmatch(r"[\w-]+", name):

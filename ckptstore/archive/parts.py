@@ -1,10 +1,12 @@
 """Writing one set of tensors after another, so that what did not change is stored once."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import xxhash
 
 from ckptstore.archive.packing import Original, write_pack
@@ -16,6 +18,7 @@ LONGEST_CHAIN = 15
 _PROBE_FROM = 1 << 18
 _PROBE_LENGTH = 1024
 _MOVING_ALLOWANCE = 0.01
+_PAUSING = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ def write_part(
         if spec.nbytes >= _PROBE_FROM and original is None  # stored digests cost nothing
     }
     kept = _unchanged(tensors, probes, before) if before else {}
+    if compress:
+        kept = _worth_keeping(kept, tensors.specs)
     same = {name for names in kept.values() for name in names}
     changed = {name: spec for name, spec in tensors.specs.items() if name not in same}
     allowance = before.allowance if before else 0.0
@@ -89,6 +94,20 @@ def _unchanged(tensors: Tensors, probes: Mapping[str, int], before: Part) -> dic
         if digest == pack.digest(name):
             kept[pack].append(name)
     return {pack: names for pack, names in kept.items() if names}
+
+
+def _worth_keeping(kept: dict[Pack, list[str]], specs: Mapping[str, Spec]) -> dict[Pack, list[str]]:
+    """A few tensors that pause go along with the rest, as differences of zero.
+
+    Those take next to no room, and a chain that splits is read many times over.
+    """
+    live = {pack: sum(specs[name].nbytes for name in names) for pack, names in kept.items()}
+    changed: Counter[np.dtype] = Counter()
+    for spec in specs.values():
+        changed[spec.dtype] += spec.nbytes
+    for pack, nbytes in live.items():
+        changed[pack.layout.dtype] -= nbytes
+    return {p: names for p, names in kept.items() if live[p] >= _PAUSING * changed[p.layout.dtype]}
 
 
 def _base(old: Packed, tensors: Tensors, names: list[str]) -> Packed | None:

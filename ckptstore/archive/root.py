@@ -26,12 +26,19 @@ _BYSTANDERS = {"lost+found", "Thumbs.db", "desktop.ini"}
 
 
 def open_storage(location: str | os.PathLike[str]) -> Storage:
-    if isinstance(location, str) and re.match(r"[A-Za-z][\w+]+://", location):
-        require("obstore", "cloud")
-        from ckptstore.archive.bucket import Bucket
+    if not (text := os.fspath(location)):
+        raise CkptError("the store's location is empty. Name a folder or a bucket URL.")
+    if not (url := re.match(r"([A-Za-z][\w+]+):/(/?)", text)):
+        return Folder(text)
+    if not url[2]:
+        raise CkptError(
+            f"a bucket's URL starts {url[1]}://, and this one has one slash. "
+            "In Python, pass it as text: a Path drops the other."
+        )
+    require("obstore", "cloud")
+    from ckptstore.archive.bucket import Bucket
 
-        return Bucket(location)
-    return Folder(location)
+    return Bucket(text)
 
 
 @dataclass
@@ -165,32 +172,37 @@ class Archive:
         """The runs in the whole store, under one name, or in one run's folder."""
         return listings(self.storage.documents(folder, 4 - folder.count("/")))
 
-    def read(self, folder: str = RUNS, *, indexed: bool = True) -> Sequence[StoredRun]:
-        """Like `list`, with the documents read. Whatever deletes passes `indexed=False`."""
+    def read(self, folder: str = RUNS) -> Sequence[StoredRun]:
+        """Like `list`, with the documents read."""
         found = self.list(folder)
-        documents = self._fetch(folder, [e for x in found for e in x.documents], indexed)
+        documents = self._fetch(folder, [entry for x in found for entry in x.documents])
         runs = []
         for listing in found:
             if all(entry.key in documents for entry in listing.documents):
                 runs.append(_parse(listing, documents))
             else:  # pruned or compacted since it was listed
-                runs += self.read(listing.folder, indexed=indexed)
+                runs += self.read(listing.folder)
         return runs
 
-    def read_run(self, folder: str, *, indexed: bool = True) -> StoredRun:
-        return next(iter(self.read(folder, indexed=indexed)), StoredRun(Listing(folder)))
+    def read_run(self, folder: str) -> StoredRun:
+        return next(iter(self.read(folder)), StoredRun(Listing(folder)))
 
-    def _fetch(self, folder: str, entries: Sequence[Entry], indexed: bool) -> dict[str, bytes]:
+    def firsthand(self) -> Archive:
+        """For a job that deletes or verifies, and so must not go by the index."""
+        return _Firsthand(self.storage)
+
+    def _fetch(self, folder: str, entries: Sequence[Entry]) -> dict[str, bytes]:
         path = self.storage.index_path
         if self.storage.remote:
             index.create(path)
-        documents = index.lookup(path, folder, entries) if indexed and entries else {}
-        missing = [entry for entry in entries if entry.key not in documents]
-        bodies = ordered_map(self._get, missing, 32 if self.storage.remote else 1)
-        fetched = {e: body for e, body in zip(missing, bodies, strict=True) if body is not None}
-        if indexed and fetched:
+        documents = index.lookup(path, folder, entries) if entries else {}
+        if fetched := self._get_all([entry for entry in entries if entry.key not in documents]):
             index.remember(path, fetched)
         return documents | {entry.key: body for entry, body in fetched.items()}
+
+    def _get_all(self, entries: Sequence[Entry]) -> dict[Entry, bytes]:
+        bodies = ordered_map(self._get, entries, 32 if self.storage.remote else 1)
+        return {e: body for e, body in zip(entries, bodies, strict=True) if body is not None}
 
     def _get(self, entry: Entry) -> bytes | None:
         with suppress(FileNotFoundError):
@@ -202,6 +214,23 @@ class Archive:
             f"{self.storage.location} is not a ckptstore store, and is not empty. Name another "
             "place. To read checkpoint files, use `ckpt import`."
         )
+
+
+class _Firsthand(Archive):
+    """Lists a run afresh each time, but reads a document again only if its file has changed."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._seen: dict[Entry, bytes] = {}
+
+    def firsthand(self) -> Archive:
+        return self
+
+    def _fetch(self, folder: str, entries: Sequence[Entry]) -> dict[str, bytes]:
+        seen = self._seen
+        seen = seen | self._get_all([entry for entry in entries if entry not in seen])
+        self._seen = {entry: seen[entry] for entry in entries if entry in seen}
+        return {entry.key: seen[entry] for entry in entries if entry in seen}
 
 
 def _parse(listing: Listing, documents: dict[str, bytes]) -> StoredRun:

@@ -14,13 +14,13 @@ import numpy as np
 
 from ckptstore.archive import compression, crcs
 from ckptstore.archive.storage import Bytes, Storage
-from ckptstore.blocks import laid_on
+from ckptstore.blocks import COMPRESSED_CHUNK_BYTES, laid_on
 from ckptstore.errors import DamageError
 from ckptstore.parallel import THREADS, for_each, ordered_map
 
 # A read is rounded out to whole chunks, so they are small beside a block. A compressed chunk
 # is larger because each one carries its own tables.
-_CHUNK_BYTES = {False: 128 << 10, True: 512 << 10}
+_CHUNK_BYTES = {False: 128 << 10, True: COMPRESSED_CHUNK_BYTES}
 _SHARD_BYTES = 32 << 20
 _CRC = crcs.SIZE
 _CRC32C = {"name": "crc32c"}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ckptstore.archive import index
 from ckptstore.archive.checking import WHOLE, PackChecker
@@ -10,13 +11,14 @@ from ckptstore.archive.claims import Claim
 from ckptstore.archive.compact import pins_dead_packs
 from ckptstore.archive.contents import label, read_cached
 from ckptstore.archive.documents import GROUP
-from ckptstore.archive.garbage import survey
+from ckptstore.archive.garbage import Survey, survey
 from ckptstore.archive.layout import CACHE, PACKS, ROOT, RUNS, Listing, folder_of
 from ckptstore.archive.packs import Shelf
-from ckptstore.archive.root import ROOT_DOCUMENT, Archive
-from ckptstore.archive.storage import DOCUMENT
+from ckptstore.archive.root import ROOT_DOCUMENT, Archive, StoredRun
+from ckptstore.archive.storage import DOCUMENT, Storage
 from ckptstore.errors import DamageError, some
 from ckptstore.notices import Advance, progress
+from ckptstore.parallel import ordered_map, together
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,13 @@ def verify(archive: Archive, folders: Sequence[str] | None, repair: bool) -> Ver
     if repair:
         archive.storage.prepare()
     listings = [x for folder in folders or [RUNS] for x in archive.list(folder)]
-    for path, expected in _groups(archive, listings).items():
-        _check_document(archive, path, expected, repair, report)
+    workers = together(archive.storage.remote)
+    check = partial(_check_document, archive, repair)
+    report.damage += filter(None, ordered_map(check, _groups(listings).items(), workers))
+    surveys = ordered_map(partial(survey, archive), [x.folder for x in listings], workers)
     with progress("verifying", sum(len(listing.newest) for listing in listings)) as advance:
-        for listing in listings:
-            _verify_run(archive, listing.folder, repair, report, advance)
+        for found in surveys:
+            _verify_run(archive, found, repair, report, advance)
     if folders is None:
         known = {listing.id for listing in archive.list()} | {DOCUMENT}
         for run_id in sorted(set(archive.storage.children(PACKS)) - known):
@@ -64,42 +68,39 @@ def verify(archive: Archive, folders: Sequence[str] | None, repair: bool) -> Ver
     return report
 
 
-def _groups(archive: Archive, listings: Sequence[Listing]) -> dict[str, bytes]:
+def _groups(listings: Sequence[Listing]) -> dict[str, bytes]:
     """The documents whose content is fixed, but for those of runs that are being removed."""
     paths = [RUNS, PACKS, CACHE]
     for listing in filter(lambda listing: listing.records, listings):
         paths += [listing.folder.rpartition("/")[0], listing.folder]
         paths += [listing.packs_folder, listing.cache_folder, *map(folder_of, listing.marks)]
-    groups = {path: GROUP for path in paths if archive.storage.children(path)}
-    return {ROOT: ROOT_DOCUMENT, **groups}
+    return {ROOT: ROOT_DOCUMENT} | dict.fromkeys(paths, GROUP)
 
 
-def _check_document(
-    archive: Archive, path: str, expected: bytes, repair: bool, report: Verification
-) -> None:
+def _check_document(archive: Archive, repair: bool, document: tuple[str, bytes]) -> Damage | None:
+    path, expected = document
     key = f"{path}/{DOCUMENT}"
     try:
         problem = None if archive.storage.get(key) == expected else "is damaged"
     except FileNotFoundError:
         problem = "is missing" if archive.storage.children(path) else None
-    if problem:
-        if repair:
-            archive.storage.put(key, [expected])
-        report.damage.append(Damage(None, None, (), f"{key} {problem}", repair))
+    if problem and repair:
+        archive.storage.put(key, [expected])
+    return Damage(None, None, (), f"{key} {problem}", repair) if problem else None
 
 
 def _verify_run(
-    archive: Archive, folder: str, repair: bool, report: Verification, advance: Advance
+    archive: Archive, found: Survey, repair: bool, report: Verification, advance: Advance
 ) -> None:
-    storage, found = archive.storage, survey(archive, folder)
-    run, listing = found.run, found.run.listing
+    storage, run, listing = archive.storage, found.run, found.run.listing
     checker = PackChecker(Shelf(storage, listing.packs_folder), run.records)
     records, aside = {record.sequence: record for record in run.records}, set(listing.aside)
+    findings = checker.each(records.values())
     for sequence, entry in listing.newest.items():
         damage = None
         if (record := records.get(sequence)) is None:
             damage = Damage(run.name, f"{run.name}, record {sequence}", (), run.damage[entry])
-        elif problems := checker.problems(record):
+        elif problems := next(findings):
             tensors = [name for name in problems if name != WHOLE]
             damage = Damage(
                 run.name, label(record), tensors, some(dict.fromkeys(problems.values()), 3)
@@ -107,10 +108,18 @@ def _verify_run(
         report.checkpoints += 1
         advance(1)
         if damage and storage.exists(entry.key):  # else it was pruned or compacted meanwhile
-            if repair:
+            if repair and _restore(storage, run, checker, sequence):
+                restored = f"{damage.checkpoint} was damaged, and its earlier copy takes its place."
+                damage = replace(damage, checkpoint=None, problem=restored)
+            elif repair:
                 storage.publish(listing.mark_path(sequence, "aside"), GROUP)
                 aside.add(sequence)
             report.damage.append(replace(damage, repaired=repair))
+    for sequence in _set_aside_last(run) if repair else ():
+        if _restore(storage, run, checker, sequence):
+            storage.delete(listing.mark_path(sequence, "aside"))
+            aside.remove(sequence)
+            report.notes.append(f"run {run.name!r} has record {sequence} back, whole again.")
     for entry in listing.claims.values():
         if entry in run.damage:
             if repair:
@@ -131,11 +140,38 @@ def _verify_run(
             f"run {run.name!r} has packs whose own record is gone, and which later checkpoints "
             "are differences from. `ckpt compact` frees them."
         )
-    for name in storage.children(listing.cache_folder):
-        if name.count("-") == 1:
-            try:
-                read_cached(archive, f"{listing.cache_folder}/{name}").compute_digests()
-            except DamageError, FileNotFoundError:
-                report.notes.append(
-                    f"run {run.name!r} has damaged cached predictions, which will be made again."
-                )
+    cached = [name for name in storage.children(listing.cache_folder) if name.count("-") == 1]
+    paths = (f"{listing.cache_folder}/{name}" for name in cached)
+    if not all(ordered_map(partial(_is_sound_cache, archive), paths, 4 if storage.remote else 1)):
+        report.notes.append(
+            f"run {run.name!r} has damaged cached predictions, which will be made again."
+        )
+
+
+def _restore(storage: Storage, run: StoredRun, checker: PackChecker, sequence: int) -> bool:
+    """Make a checkpoint's latest whole generation its newest, if it has one."""
+    newest = max(generation for number, generation in run.listing.records if number == sequence)
+    for generation in range(newest, -1, -1):
+        record = run.generations.get((sequence, generation))
+        if record and not checker.problems(record):
+            again = replace(record, generation=newest + 1)
+            path = f"{run.listing.folder}/{again.name}"
+            return generation == newest or storage.publish(path, again.encode(path))
+    return False
+
+
+def _set_aside_last(run: StoredRun) -> list[int]:
+    """The checkpoints set aside since the run was last resumed, which nothing has replaced."""
+    listing = run.listing
+    resumes = (listing.claims[n] for n, claim in run.claims.items() if claim.purpose == "recording")
+    resumed = max((entry.modified for entry in resumes), default=0)
+    later = {folder_of(mark) for mark in listing.marks if mark.modified >= resumed}
+    sequences = listing.aside.intersection(at[0] for at in run.generations) - listing.pruned
+    return sorted(s for s in sequences if listing.mark_path(s, "aside") in later)
+
+
+def _is_sound_cache(archive: Archive, path: str) -> bool:
+    with suppress(DamageError, FileNotFoundError):
+        read_cached(archive, path).compute_digests()
+        return True
+    return False

@@ -68,6 +68,10 @@ class Writer:
         self._inherited = now if now and latest and now.parts == latest.parts else None
         self._strays: list[tuple[int, int]] = []
 
+    @property
+    def last_weights(self) -> Tensors | None:
+        return part.packed if (part := self._committed.get("weights")) else None
+
     def draft(
         self,
         sequence: int,
@@ -179,8 +183,11 @@ class Writer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and self._claim.purpose == "copying":  # part of a run must not read as finished
+            self._claim.release()
+        else:
+            self.close()
 
 
 def _stake(

@@ -11,6 +11,7 @@ from ckptstore.callbacks.holder import SessionHolder
 from ckptstore.callbacks.rates import Rates
 from ckptstore.callbacks.validation import keeping_random_state, save_validation
 from ckptstore.errors import CkptError, StorageError
+from ckptstore.launch.glimpse import fingerprint_of
 from ckptstore.launch.session import Session
 from ckptstore.models.torch.capturing import capture, refuse_sharding, whole_module
 from ckptstore.samples import identify, identify_rows, sampled_rows
@@ -164,8 +165,9 @@ class Fit:
         if self._committed_step == self._first_step:
             return
         run = self.recording
-        run.drain()
         try:
+            if (last := run.last_weights) and last.fingerprint() == fingerprint_of(self.model):
+                return
             if self._session.store.locate(self.model, run.exact_name) is None:
                 run.add(self.model, epoch=run.last_epoch, step=run.last_step, tag=tag)
         except Exception as error:  # as in `stage`

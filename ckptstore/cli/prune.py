@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 @shared.run_option
 @click.option("--dry-run", is_flag=True, help="Show what would go, and delete nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before deleting.")
+@click.option(
+    "--abandoned", is_flag=True, help="With --all, also runs that another machine left unfinished."
+)
 @shared.ranking_options
 @shared.store_option
 @shared.json_option
@@ -30,6 +33,7 @@ def command(
     runs: tuple[str, ...],
     dry_run: bool,
     yes: bool,
+    abandoned: bool,
     metric: str | None,
     mode: Mode | None,
     as_json: bool,
@@ -46,7 +50,7 @@ def command(
     if whole == (keep is not None):
         raise click.UsageError("give either --keep RULES or --all.")
     if keep is None:
-        plans = store.remove(runs, dry_run=True)
+        plans = store.remove(runs, dry_run=True, abandoned=abandoned)
     else:
         plans = store.prune(keep, runs or None, metric=metric, mode=mode, dry_run=True)
     if not runs:

@@ -96,6 +96,8 @@ class _OnDask(Executor):
 
     def __init__(self, executor: Any) -> None:
         self.client, self._options = executor._client, executor._kwargs
+        if self.client.status == "closed":
+            raise CkptError("the Dask client is closed. Save or predict within its `with` block.")
 
     def submit[Result](
         self, function: Callable[..., Result], /, *args: Any, **kwargs: Any

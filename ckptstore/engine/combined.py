@@ -1,15 +1,26 @@
 """Several checkpoints' weights as one lazy view."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain, pairwise, repeat
+from itertools import batched, chain, pairwise, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from ckptstore.blocks import BLOCK_BYTES, Block, Slice, cut, grouped, laid_on, route, split
+from ckptstore.blocks import (
+    BLOCK_BYTES,
+    COMPRESSED_CHUNK_BYTES,
+    Block,
+    Slice,
+    cut,
+    grouped,
+    laid_on,
+    route,
+    split,
+)
 from ckptstore.dtypes import is_inexact
 from ckptstore.engine import halves
 from ckptstore.engine.arithmetic import Mean, wide_dtype
@@ -27,6 +38,8 @@ _MERGE_BYTES = BLOCK_BYTES
 _READS_AHEAD, _READING_THREADS = 14, 10
 # Members that share a chain are read in turn, as from a disk, so that it is fetched only once.
 _CHAINED_THREADS = 4
+# What a thread holds of such members, so as to decode each chunk once, and in training order.
+_CHAINED_BYTES = 16 << 20
 
 Fetch = Callable[[Tensors, Block, np.ndarray | None], Sequence[np.ndarray]]
 """Gives a block's values as `Tensors.borrow` does, perhaps in the array where they are wanted."""
@@ -37,6 +50,7 @@ class Member(NamedTuple):
     weights: Tensors
     diverged: bool = False
     """Whether its recorded loss is not finite."""
+    order: tuple[str, int, int, int] = ("", 0, 0, 0)
 
 
 class Combined(Tensors):
@@ -47,7 +61,8 @@ class Combined(Tensors):
         self._latest = members[latest]
         self.specs, self.aliases = self._latest.weights.specs, self._latest.weights.aliases
         self.remote = any(member.weights.remote for member in members)
-        self._reads_ahead = self.remote and not _share_a_chain(members)
+        self._chained = _share_a_chain(sorted(members, key=attrgetter("order")))
+        self._reads_ahead = self.remote and not self._chained
         self.footprint = 1 + sum(member.weights.footprint for member in members)
 
     @abstractmethod
@@ -114,6 +129,10 @@ class Combined(Tensors):
             for part, _ in cut(share, self._limit(self.specs[block[0].name].dtype)):
                 yield from ((member.weights, part) for member in self.members)
 
+    def _turns(self, numbers: Iterable[int]) -> Iterable[int]:
+        """The order in which to read these members."""
+        return sorted(numbers, key=lambda n: self.members[n].order) if self._chained else numbers
+
     def _fill(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         readers = partial(self._pass, fetch), partial(self._combine, fetch)
         route(block, out, lambda name: readers[name in self.varying])
@@ -146,8 +165,11 @@ class Averaged(Combined):
     ) -> None:
         super().__init__(members, latest, varying)
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
+        self._views = [member.weights for member in members]
 
     def _limit(self, dtype: np.dtype) -> int:
+        if self._chained and len(self.members) * _SUMMED_BYTES > _CHAINED_BYTES:
+            return COMPRESSED_CHUNK_BYTES // max(2, dtype.itemsize)
         if self.remote:  # requests cost most, but a narrow type's sums take no less memory
             return (BLOCK_BYTES if self._reads_ahead else _SUMMED_BYTES) // max(4, dtype.itemsize)
         # More than two need sums beside them in the cache.
@@ -157,13 +179,22 @@ class Averaged(Combined):
     def _combine(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         limit = self._limit(out.dtype)
         mean = Mean(out.dtype, min(limit, out.size), self._shares)
-        views = [member.weights for member in self.members]
         with np.errstate(over="ignore", invalid="ignore"):
             for part, where in cut(block, limit):
                 target = out[where]
-                terms = map(fetch, views, repeat(part), mean.places(target), strict=False)
-                if not mean.store(target, terms):
+                if not mean.store(target, self._terms(fetch, part, mean.places(target), target)):
                     raise self._refuse(part, "the coefficients make it overflow")
+
+    def _terms(
+        self, fetch: Fetch, part: Block, places: Sequence[np.ndarray | None], target: np.ndarray
+    ) -> Iterator[halves.Term]:
+        """In the members' order, whichever they are read in."""
+        if not self._chained:
+            yield from map(fetch, self._views, repeat(part), places, strict=False)
+            return
+        for numbers in batched(range(len(places)), _CHAINED_BYTES // target.nbytes, strict=False):
+            held = {n: fetch(self._views[n], part, places[n]) for n in self._turns(numbers)}
+            yield from map(held.pop, numbers)
 
 
 class Merged(Combined):
@@ -180,6 +211,9 @@ class Merged(Combined):
         self._function = function
 
     def _limit(self, dtype: np.dtype) -> int:
+        if self._chained:  # a power of two, so that parts and chunks end together
+            nbytes = 1 << (_CHAINED_BYTES // len(self.members)).bit_length() - 1
+            return max(1024, min(nbytes, _SUMMED_BYTES) // dtype.itemsize)
         # Several threads hold this much each, and a bucket's client takes memory too. When reading
         # ahead, only one thread does.
         held = _MERGE_BYTES * (4 if self._reads_ahead else 1 if self.remote else 2)
@@ -190,8 +224,8 @@ class Merged(Combined):
         for part, where in cut(block, self._limit(out.dtype)):
             target = out[where]
             stack = np.empty((count, target.size), out.dtype)
-            for member, row in zip(self.members, stack, strict=True):
-                _fetch_into(row, fetch, member, part)
+            for number in self._turns(range(count)):
+                _fetch_into(stack[number], fetch, self.members[number], part)
             # A median would hide a diverged member, so the inputs are checked too.
             if not all_finite(stack):
                 raise self._refuse(part, "a member is not finite")

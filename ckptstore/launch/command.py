@@ -4,15 +4,19 @@ import json
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from ckptstore.errors import CkptError
 from ckptstore.installing import own_command
 from ckptstore.launch import ledger, process
 from ckptstore.launch.child import SETTINGS
 from ckptstore.launch.session import Session
 from ckptstore.launch.summary import describe, next_step, nothing_recorded
 from ckptstore.notices import notice
+from ckptstore.runs import Run
 from ckptstore.store import Store
 
 _BOOT = Path(__file__).resolve().with_name("boot")
@@ -39,7 +43,7 @@ def record_command(
         "family": family,
         "command": list(command),
     }
-    before = {known.exact_name for known in store.runs()}
+    began = time.time()
     with tempfile.TemporaryDirectory(prefix="ckpt-record-", ignore_cleanup_errors=True) as folder:
         path = filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])
         added = {
@@ -52,10 +56,10 @@ def record_command(
         code = process.run(command, os.environ | added)
         book = ledger.Ledger(Path(folder))
         entries, faults = book.entries(), book.faults()
-    # A script may also record by hand, with `store.record`.
-    runs = {known.exact_name: known for known in store.runs()}
-    ours = {entry.exact_name for entry in entries} or runs.keys() - before
-    recorded = [known for name, known in runs.items() if name in ours]
+    if entries:
+        recorded = _runs_of(store, entries, keep)
+    else:  # a script may also record by hand, with `store.record`
+        recorded = [known for known in store.runs() if known.updated >= began]
     lines = list(map(describe, recorded))
     for line in lines:
         notice(line)
@@ -69,6 +73,18 @@ def record_command(
     elif not (lines or losses):
         notice("nothing was recorded." if entries or code else nothing_recorded(location))
     return code or int(bool(losses))
+
+
+def _runs_of(store: Store, entries: Sequence[ledger.Entry], keep: str | None) -> list[Run]:
+    """Those that have checkpoints. One that a process left open between two fits is closed."""
+    runs = []
+    for name, entry in {entry.exact_name: entry for entry in entries}.items():
+        with suppress(CkptError):
+            runs += store.runs(name)
+            if entry.closed and not entry.error and runs[-1].state == "interrupted":
+                store.record(resume=runs[-1].history[-1], keep=keep).close()
+                runs[-1:] = store.runs(name)
+    return runs
 
 
 def _loss(entry: ledger.Entry) -> str | None:

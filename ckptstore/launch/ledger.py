@@ -44,6 +44,14 @@ class Ledger:
             return not isinstance(error, FileExistsError)
         return True
 
+    def mark(self, place: str) -> None:
+        """Tell the other processes that a finished fit went on from here."""
+        with suppress(OSError):
+            (self.folder / f"{place}.left").touch()
+
+    def is_marked(self, place: str) -> bool:
+        return os.path.exists(self.folder / f"{place}.left")
+
     def write(self, key: str, entry: Entry) -> None:
         """Add an entry, or replace the one with this key. Keys sort in order of time."""
         with suppress(OSError):

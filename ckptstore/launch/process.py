@@ -1,5 +1,6 @@
 """Running a command so that signals reach it as they would without us: once each."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
             children.append(subprocess.Popen(command, env=environment, close_fds=False))
         except OSError as error:
             hint = f" Try `ckpt record -- python {command[0]}`." * command[0].endswith(".py")
+            if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
+                hint = " Leave out the quotes round the command."
             raise CkptError(f"cannot run {command[0]!r}: {error.strerror}.{hint}") from error
         return children[0].wait()
 

@@ -16,12 +16,13 @@ from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
-from ckptstore.launch.glimpse import glimpse, glimpse_of_model, is_initialised_anew
+from ckptstore.launch.glimpse import fingerprint_of, glimpse, glimpse_of_model, is_initialised_anew
 from ckptstore.launch.ledger import Ledger
-from ckptstore.launch.spells import Spell, open_spells, was_left_by_a_fit
+from ckptstore.launch.spells import Departure, Spell, open_spells, was_left_by_a_fit
 from ckptstore.notices import notice
 from ckptstore.recording import Recording
 from ckptstore.retention import parse_rules
+from ckptstore.runs import require_name
 from ckptstore.store import Store
 
 
@@ -64,8 +65,8 @@ class Session:
         """Bad options and a bad store are refused here. `ckpt record` gives the `family`."""
         if every is not None and (not isinstance(every, Integral) or every < 1):
             raise CkptError(f"every must be a whole number of steps from 1 up, not {every!r}.")
-        if run is not None and not (isinstance(run, str) and run):
-            raise CkptError(f"a run's name must be text that is not empty, not {run!r}.")
+        if run is not None:
+            require_name(run)
         if keep is not None:
             parse_rules(keep)
         if family is None:
@@ -86,10 +87,11 @@ class Session:
         `resuming` from the weights of a checkpoint continues that checkpoint's run. Any other gets
         a new run. `epoch` is how many epochs the framework counts as done.
         """
+        resumed = Departure(fingerprint_of(model), epoch) if resuming else None
         with _lock:
             for spell in list(open_spells):
                 is_ours = spell.session is self and spell.model() is model
-                if is_ours and spell.takes_up(model, resuming, epoch):
+                if is_ours and spell.takes_up(model, resumed):
                     return spell.recording
                 if spell.model() is None or (spell.model() is model and self._rivals(spell)):
                     spell.close()
@@ -104,8 +106,8 @@ class Session:
                 start = self._going_on(model, history, resuming, epoch)
             else:
                 start = self._resumed(model, epoch) if resuming else None
-            if start and self._is_a_fork(start):
-                notice(f"a finished fit went on from {start} already, so this is a new run.")
+            if start and self._is_a_fork(start, resumed):
+                notice("a finished fit went on from these weights already, so this is a new run.")
                 start = known = None
             recording = self._continue(start) if start else None
             if recording is None:
@@ -120,7 +122,7 @@ class Session:
                 recording.new_cycle()
             _runs[where] = _Run(gone, recording.name, recording.exact_name, origin)
             self._claim(recording.name)
-            open_spells.append(Spell(self, weakref.ref(model), recording, start))
+            open_spells.append(Spell(self, weakref.ref(model), recording, start, origin, resumed))
             open_spells[-1].report()
             Session.spells_started += 1
             return recording
@@ -176,15 +178,21 @@ class Session:
     ) -> bool:
         """Whether a model that has trained is back at its first weights, or has fresh ones."""
         with suppress(CkptError):
-            if glimpsed == run.origin:
-                return glimpse(history[-1].weights) != run.origin
-            is_new = is_initialised_anew(model, history[-1].weights)
+            is_back = glimpsed == run.origin
+            if is_back and glimpse(history[-1].weights) != run.origin:
+                return True
+            is_new = is_back or is_initialised_anew(model, history[-1].weights)
             return is_new and self.store.locate(model, run.exact_name) is None
         return False
 
-    def _is_a_fork(self, start: Checkpoint) -> bool:
-        history = self._history(start.exact_run) if was_left_by_a_fit(start) else ()
-        return any(checkpoint.order > start.order for checkpoint in history)
+    def _is_a_fork(self, start: Checkpoint, resumed: Departure | None) -> bool:
+        """Whether the run holds a finished fit from these weights, which a second must not join."""
+        is_repeat = resumed is not None and was_left_by_a_fit(start.run_id, *resumed)
+        if resumed and is_repeat and resumed.fingerprint != start.fingerprint:
+            return True
+        if not (is_repeat or was_left_by_a_fit(start.run_id, start.epoch, start.step)):
+            return False
+        return any(checkpoint.order > start.order for checkpoint in self._history(start.exact_run))
 
     def _going_on(
         self, model: Any, history: Sequence[Checkpoint], resuming: bool, epoch: int | None

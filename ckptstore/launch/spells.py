@@ -4,19 +4,28 @@ import atexit
 import os
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError
-from ckptstore.launch.glimpse import glimpse_of_model
+from ckptstore.launch.glimpse import glimpse_of_model, is_initialised_anew
 from ckptstore.launch.ledger import Entry, Ledger
 from ckptstore.recording import Recording
 from ckptstore.store import Store
+from ckptstore.tensors import hash_text
 
 _MANY_CYCLES = 10
 _Position = tuple[str, int | None, int | None]
 """A run's id, an epoch and a step."""
+
+
+class Departure(NamedTuple):
+    """What a fit resumes from. Unlike a position, it outlives the pruning of its checkpoint."""
+
+    fingerprint: str | None
+    epoch: int | None
 
 
 class _Owner(Protocol):
@@ -33,6 +42,10 @@ class Spell:
     model: weakref.ref[Any]
     recording: Recording
     start: Checkpoint | None
+    origin: str | None
+    """A glimpse of the weights that the run started from."""
+    resumed: Departure | None
+    """Where the fit under way began, if that was past the first epoch."""
     paused_at: str | None = None
     """Between two fits, a glimpse of the weights."""
 
@@ -44,8 +57,10 @@ class Spell:
     def end_fit(self, model: Any) -> None:
         """Opening a run reads all its records, so a loop of fits keeps its run open."""
         if self._position != self._began:
-            _forks.add(self._began)
-        self.recording.drain()
+            _mark(hash_text(*self._began))
+            if self.resumed and self.resumed.fingerprint:
+                _mark(hash_text(self.recording.id, *self.resumed))
+        self.recording.rest()
         if self._loops and not self.recording.lost:
             self.paused_at = glimpse_of_model(model)
         if self.paused_at:
@@ -53,18 +68,30 @@ class Spell:
         else:
             self.close()
 
-    def takes_up(self, model: Any, resuming: bool, epoch: int | None) -> bool:
-        """Begin another fit, if it goes on from where the last one ended."""
+    def takes_up(self, model: Any, resumed: Departure | None) -> bool:
+        """Begin another fit, if it plainly goes on from where the last one ended."""
         run = self.recording
-        if not self.paused_at or (resuming and epoch != run.last_epoch):
-            return False
-        if glimpse_of_model(model) != self.paused_at:
+        if not (self.paused_at and self._goes_on(model, resumed)):
             return False
         self.start = self.paused_at = run.validated_on = run.validation = None
-        self._began = self._position
+        self._began, self.resumed = self._position, resumed
         run.new_cycle()
         self.report()
         return True
+
+    def _goes_on(self, model: Any, resumed: Departure | None) -> bool:
+        if (last := self.recording.last_weights) is None:
+            return False
+        if resumed and was_left_by_a_fit(self.recording.id, *resumed):
+            return False
+        if resumed and resumed.epoch is None:
+            return resumed.fingerprint == last.fingerprint()
+        if resumed:
+            return resumed.epoch == self.recording.last_epoch
+        with suppress(CkptError):
+            if (glimpsed := glimpse_of_model(model)) not in (None, self.origin):
+                return glimpsed == self.paused_at or not is_initialised_anew(model, last)
+        return False
 
     @property
     def _position(self) -> _Position:
@@ -89,12 +116,19 @@ class Spell:
 # These belong to the process: after an exception, a hand-made callback is told nothing, and it
 # may be another session that takes up its run.
 open_spells: list[Spell] = []
-_forks: set[_Position] = set()
+_left: set[str] = set()
 
 
-def was_left_by_a_fit(start: Checkpoint) -> bool:
-    """Whether a finished fit went on from here. Another fit from here must not supersede it."""
-    return (start.run_id, start.epoch, start.step) in _forks
+def was_left_by_a_fit(run_id: str, *place: object) -> bool:
+    """Whether a finished fit of this run went on from this epoch and step, or this `Departure`."""
+    key, ledger = hash_text(run_id, *place), Ledger.inherited()
+    return key in _left or bool(ledger and ledger.is_marked(key))
+
+
+def _mark(key: str) -> None:
+    _left.add(key)
+    if ledger := Ledger.inherited():
+        ledger.mark(key)
 
 
 @atexit.register

@@ -168,7 +168,7 @@ class Merge(Blend):
 def _member(member: Checkpoint | Blend) -> Member:
     if isinstance(member, Blend):
         return Member(repr(member), member._combined)
-    return Member(str(member), member.weights, member.diverged)
+    return Member(str(member), member.weights, member.diverged, member.order)
 
 
 def _vocabularies(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -67,8 +67,10 @@ class Recording:
         keep: Rules | None,
         strict: bool,
         ordered: bool,
+        seen: Sequence[Record] = (),
     ) -> None:
-        """Without a folder it records nothing, as suits every rank but the first."""
+        """Without a folder it records nothing, as suits every rank but the first, and counts on
+        from the records `seen`."""
         self.name = name
         self.id = (folder or "").rpartition("/")[2]
         self.directions: dict[str, Mode] = {}
@@ -80,7 +82,7 @@ class Recording:
         self._archive, self._strict, self._ordered = archive, strict, ordered
         self._writer = Writer(archive, folder, "recording", command) if folder else None
         self.exact_name = f"{name}@{folder[-SUFFIX_LENGTH:]}" if folder else name
-        records = self._writer.run.records if self._writer else []
+        records = self._writer.run.records if self._writer else seen
         self._family = records[-1].family if records else family or os.urandom(8).hex()
         self._timeline = Timeline(records, start, ordered)
         self.superseded = self._timeline.superseded
@@ -100,6 +102,12 @@ class Recording:
     @property
     def last_step(self) -> int | None:
         return self._timeline.step
+
+    @property
+    def last_weights(self) -> Tensors | None:
+        """The last that this recording wrote, if any. It waits for those on their way."""
+        self.drain()
+        return self._writer.last_weights if self._writer else None
 
     def add(
         self,
@@ -126,6 +134,8 @@ class Recording:
         if self._strict:
             self._raise_failures()
         self._discard_staged()
+        if not self._buffers:  # as after a `rest`
+            background.watch(self, self._line)
         staged = _Staged()
         if writer := self._writer:
             weights, blueprint = models.capture(model)
@@ -160,6 +170,8 @@ class Recording:
         self._require_open()
         if (staged := self._staged) is None:
             raise CkptError("there are no staged weights to commit. Call stage first, or use add.")
+        if metrics is not None and not hasattr(metrics, "items"):
+            raise CkptError("metrics need names, as in metrics={'val_loss': 0.3}.")
         rate = plain_metrics({"rate": learning_rate}).get("rate")
         rate = rate if isinstance(rate, float) and math.isfinite(rate) else None
         place = self._timeline.place(epoch, step, rate, tag is not None)
@@ -197,11 +209,8 @@ class Recording:
         """Flush, and mark the run as finished."""
         if self._closed or self._pid != os.getpid():
             return
-        self._discard_staged()
-        self.drain()
+        self.rest()
         self._closed = True
-        self._buffers.clear()
-        background.release(self)
         if writer := self._writer:
             writer.close()
             if not writer.last_sequence:
@@ -210,6 +219,13 @@ class Recording:
             elif self._keeper:
                 self._keeper.finish()
         self._raise_failures()
+
+    def rest(self) -> None:
+        """Write what is pending, and hold no memory or signal handler until more is added."""
+        self._discard_staged()
+        self.drain()
+        self._buffers.clear()
+        background.release(self)
 
     def drain(self) -> None:
         if self._pid == os.getpid():

@@ -1,8 +1,9 @@
 """Predictions, kept in the store and in memory so that nothing is predicted twice."""
 
 import json
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ckptstore.evaluation.factory_key import function_key
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key, reads_labels
 from ckptstore.evaluation.tasks import Predicted
+from ckptstore.parallel import ordered_map
 from ckptstore.recipes.vote import Model, job_for
 from ckptstore.runtime import Runtime
 from ckptstore.tensors import Arrays, Tensors, hash_text
@@ -19,6 +21,9 @@ from ckptstore.tensors import Arrays, Tensors, hash_text
 _MEMORY_BYTES = 1 << 30
 _ABOUT, _MASK = "about", "mask-"
 _REVISION = 2  # goes up whenever the same key would come to mean other outputs
+_AT_ONCE = 4  # entries on their way to a bucket, or from it
+
+_Made = tuple[Model, Labelled, Outputs]
 
 
 class PredictionCache:
@@ -26,7 +31,7 @@ class PredictionCache:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._predictor = runtime, Predictor(runtime)
-        self._architectures: dict[Checkpoint, str] = {}
+        self._architectures: dict[str, str] = {}
         self._reading_labels: set[str] = set()
         self._memory: dict[tuple[str, Labelled], Predicted] = {}
         self._penalties: dict[str, float] = {}
@@ -39,19 +44,13 @@ class PredictionCache:
 
     def fill(self, models: Iterable[Model], datasets: Sequence[Labelled]) -> None:
         """Predict whatever is missing, loading each set of weights once for all the data sets."""
-        missing: dict[tuple[Labelled, ...], list[Model]] = {}
-        for model in {self.key(model): model for model in models}.values():
-            if lacking := tuple(data for data in datasets if not self._recall(model, data)):
-                missing.setdefault(lacking, []).append(model)
-        for lacking, wanted in missing.items():
+        distinct = {self.key(model): model for model in models}.values()
+        workers = _AT_ONCE if any(_host(model).contents.remote for model in distinct) else 1
+        for lacking, wanted in self._recall(distinct, datasets, workers).items():
             wanted.sort(key=self._architecture)  # each model is then built once
-            jobs = [job_for(model, self._runtime) for model in wanted]
-            results = self._predictor.each(jobs, [labelled.data for labelled in lacking])
-            for model, result in zip(wanted, results, strict=True):
-                for data, found in zip(lacking, result, strict=True):
-                    outputs = _in_order(found, data.data.order)
-                    _host(model).contents.cache(self._entry(model, data), _packed(outputs))
-                    self._remember(model, data, outputs)
+            made = self._predict(wanted, lacking)
+            for model, data, outputs in ordered_map(self._keep, made, workers):
+                self._remember(model, data, outputs)
 
     def penalty(self, model: Model) -> float:
         """What weight regularisers add to the loss of a model that has been predicted."""
@@ -73,23 +72,49 @@ class PredictionCache:
 
     def _architecture(self, model: Model) -> str:
         host = _host(model)
-        if host not in self._architectures:
-            self._architectures[host] = key = architecture_key(blueprint := host.blueprint)
+        stored = host.contents.identity("blueprint")
+        if stored not in self._architectures:
+            self._architectures[stored] = key = architecture_key(blueprint := host.blueprint)
             if reads_labels(blueprint):
                 self._reading_labels.add(key)
-        return self._architectures[host]
+        return self._architectures[stored]
 
     def _entry(self, model: Model, data: Labelled) -> str:
         labels = data.label_digest if self._architecture(model) in self._reading_labels else None
         return hash_text(_REVISION, self.key(model), self._factory, data.data.digest, labels)
 
-    def _recall(self, model: Model, data: Labelled) -> bool:
-        if (self.key(model), data) in self._memory:
-            return True
-        stored = _host(model).contents.cached(self._entry(model, data))
-        if stored is not None:
-            self._remember(model, data, _unpacked(stored))
-        return stored is not None
+    def _recall(
+        self, models: Iterable[Model], datasets: Sequence[Labelled], workers: int
+    ) -> dict[tuple[Labelled, ...], list[Model]]:
+        """Remember what is stored. Returns the other models, by the data sets that they lack."""
+        asked = [
+            (model, data, self._entry(model, data))
+            for model, data in product(models, datasets)
+            if (self.key(model), data) not in self._memory
+        ]
+        found = ordered_map(lambda ask: _host(ask[0]).contents.cached(ask[2]), asked, workers)
+        lacking: dict[Model, tuple[Labelled, ...]] = {}
+        for (model, data, _), stored in zip(asked, found, strict=True):
+            if stored is None:
+                lacking[model] = (*lacking.get(model, ()), data)
+            else:
+                self._remember(model, data, _unpacked(stored))
+        missing: dict[tuple[Labelled, ...], list[Model]] = {}
+        for model, its_data in lacking.items():
+            missing.setdefault(its_data, []).append(model)
+        return missing
+
+    def _predict(self, models: Sequence[Model], datasets: Sequence[Labelled]) -> Iterator[_Made]:
+        jobs = [job_for(model, self._runtime) for model in models]
+        results = self._predictor.each(jobs, [labelled.data for labelled in datasets])
+        for model, result in zip(models, results, strict=True):
+            for data, found in zip(datasets, result, strict=True):
+                yield model, data, _in_order(found, data.data.order)
+
+    def _keep(self, made: _Made) -> _Made:
+        model, data, outputs = made
+        _host(model).contents.cache(self._entry(model, data), _packed(outputs))
+        return made
 
     def _remember(self, model: Model, data: Labelled, outputs: Outputs) -> None:
         while self._memory and self._bytes_held() > _MEMORY_BYTES:

@@ -282,3 +282,11 @@ def test_recalibrating_does_not_hold_up_an_executors_threads(tmp_path):
     pytest.importorskip("torch")
     command = [sys.executable, "-c", RECALIBRATING, tmp_path / "store"]
     assert float(subprocess.check_output(command, timeout=120)) == 3
+
+
+def test_a_closed_client_is_named_as_such(cluster, store):
+    record(store, [1, 2])
+    with distributed.Client(cluster) as client:
+        recipe = store.ensemble("cs", k=2, executor=client)
+    with pytest.raises(CkptError, match="client is closed"):
+        recipe.weights.load()

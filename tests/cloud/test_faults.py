@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
@@ -187,3 +188,22 @@ for epoch in (1, 2):
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, b"")
     assert_holds(bucket, [1, 2], 100_000)
+
+
+@pytest.mark.parametrize("job", [lambda s: s.ensemble("cs").weights.load(), lambda s: s.verify()])
+def test_ctrl_c_calls_off_the_retries_of_an_outage(bucket, proxy, job):
+    record(bucket, range(1, 6))
+    refused = []
+
+    def spoil(request):
+        if request.path.endswith("c.0") and len(refused) < 200:
+            refused.append(request)
+            if len(refused) == 20:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return 503, "SlowDown"
+        return None
+
+    proxy.spoil = spoil
+    with pytest.raises(KeyboardInterrupt):
+        job(bucket)
+    assert len(refused) < 60

@@ -83,3 +83,11 @@ def test_more_members_than_buffers_give_the_same_mean(bucket):
     record(bucket, range(1, 15))
     mean = bucket.ensemble("cs", k=14).weights["kernel"]
     assert bytes(mean) == bytes(mean_of(range(14, 0, -1)))
+
+
+def test_keeping_a_few_downloads_each_record_once(bucket, proxy, monkeypatch):
+    monkeypatch.setattr("ckptstore.archive.keeper._REST", 0)
+    record(bucket, range(1, 9), keep="last=4")
+    fetched = [r.path for r in proxy.take() if r.kind == "GET" and "-g0" in r.path]
+    assert len(fetched) == len(set(fetched)) == 8
+    assert [checkpoint.epoch for checkpoint in bucket.history()] == [5, 6, 7, 8]

@@ -54,3 +54,20 @@ def test_a_name_is_its_text_whatever_its_class(begun, kind):
     with begun.record(kind("run")) as run:
         run.add(ONES)
     assert len(begun.history("run")) == len(begun.history(run.exact_name)) == 1
+
+
+def test_every_rank_resumes_from_the_same_epoch(begun, store, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with store.record("run", resume=True) as run:
+        assert run.last_epoch == 2
+        run.add(ONES, epoch=3, step=1000)
+    assert len(store.history("run")) == 2
+
+
+def test_a_nested_tree_and_a_bare_metric_are_explained(store):
+    with store.record("run") as run:
+        with pytest.raises(CkptError, match="Flatten it"):
+            run.add({"params": ONES})
+        with pytest.raises(CkptError, match="metrics need names"):
+            run.add(ONES, metrics=0.3)

@@ -181,3 +181,27 @@ def test_a_tensor_that_pauses_costs_a_bucket_no_more_than_reading_apart(new_url,
     for at in range(-5, 0):
         counting(store, apart).history()[at].weights.load()
     assert together.total() <= apart.total() / (2 if pausing == 1 else 1)
+
+
+@pytest.mark.parametrize("strategy", ["cs", "median"])
+def test_members_in_any_order_read_their_chains_about_once(store, strategy):
+    record(store)
+    expected = store.ensemble(strategy, k=EPOCHS).weights.load()
+    store.compact()
+    bytes_read = Counter()
+    found = counting(store, bytes_read).ensemble(strategy, k=EPOCHS).weights.load()
+    assert all(found[name].tobytes() == expected[name].tobytes() for name in SIZES)
+    assert bytes_read.total() <= size(store)
+
+
+def test_a_small_tensor_that_pauses_does_not_split_a_chain(store):
+    chance, added = np.random.default_rng(0), []
+    with store.record("run") as run:
+        for epoch in range(EPOCHS):
+            added.append({"a": chance.random(4000, "f4"), "norm": np.full(9, epoch // 2, "f4")})
+            run.add(added[-1])
+    store.compact()
+    bytes_read = Counter()
+    assert_sound(counting(store, bytes_read))
+    assert bytes_read.total() <= 1.1 * size(store)
+    assert_holds(store, added)

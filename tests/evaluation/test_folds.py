@@ -81,3 +81,11 @@ def test_a_recorded_loss_that_is_not_reproduced_does_not_choose_the_baseline(sto
         with store.record(name) as run:
             add(run, w.astype("float32"), val, 1, **metrics)
     assert store.compare("f*", data=val, strategies=[]).baseline.recipe.latest.run == "f1"
+
+
+def test_an_identity_is_the_one_that_stored_runs_hold():
+    rows = np.arange(70_000)
+    mixed = [rows[:9].reshape(3, 3).T, np.array(["a", "bé", ""]), np.zeros((3, 0))]
+    assert identify((mixed,)) == "cf12771013ab0de7395d5c8147a053ec"
+    many = np.stack([rows, rows % 7], 1).astype("f4")
+    assert identify((many[::-1],)) == "76bc33e77300f0bc9552fb05639776f6"

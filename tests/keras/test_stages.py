@@ -1,8 +1,10 @@
 """Scripts that fit more than once: with other losses, other weights or other labels."""
 
+import signal
 from contextlib import nullcontext
 
 import keras
+import numpy as np
 import pytest
 
 from ckptstore import NotApplicableError
@@ -154,3 +156,42 @@ def test_a_fit_after_the_last_one_was_pruned_away_is_no_branch(store):
         store.prune("best=1")
         fit(model, epochs=1)
     assert [epochs(run.history) for run in store.runs()] == [[1, 2]]
+
+
+@pytest.mark.parametrize("keep", [None, "last=1"])
+@pytest.mark.parametrize("warm_epoch", [1, 2])
+def test_every_branch_of_one_model_is_a_run(store, keep, warm_epoch):
+    model, seen = zoo.stack(), []
+    witness = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(model.get_weights())
+    )
+    with store.autorecord("r", keep=keep):
+        fit(model, callbacks=[witness])
+        for _ in range(3):
+            model.set_weights(seen[warm_epoch - 1])
+            fit(model, initial_epoch=2, epochs=4)
+    assert [run.history[-1].epoch for run in store.runs()] == [4, 4, 4]
+
+
+def test_a_loop_that_moves_the_weights_between_fits_keeps_its_run_open(store, monkeypatch):
+    opened, record = [], store.record
+    monkeypatch.setattr(store, "record", lambda *a, **k: opened.append(a) or record(*a, **k))
+    model = zoo.stack()
+    with store.autorecord("r"):
+        for _ in range(14):
+            fit(model, epochs=1)
+            model.train_on_batch(X[:32], Y[:32])
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert (len(opened), len(store.history())) == (11, 14)
+
+
+@pytest.mark.parametrize("rows", [[1, 2, 3, 4], [1, 2]])
+def test_a_reset_is_seen_though_most_of_an_embedding_is_unused(store, rows):
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(8, 64)])
+    first = model.get_weights()
+    with store.autorecord("r"):
+        for _ in range(2):
+            model.set_weights(first)
+            model.compile("sgd", "mse")
+            model.fit(np.array(rows), np.ones((len(rows), 64)), verbose=0)
+    assert len(store.runs()) == 2

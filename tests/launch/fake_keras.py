@@ -13,12 +13,15 @@ def install(session):
 
 
 class Model(dict):
-    def fit(self, epochs=2, after_epoch=lambda epoch: None, finish=True):
+    __module__ = "fake"  # or it would be read as a Keras model
+
+    def fit(self, epochs=2, after_epoch=lambda epoch: None, finish=True, done=0):
         import numpy as np
 
-        recording = _sessions[-1].recording_for(self, resuming=False) if _sessions else None
+        session = _sessions[-1] if _sessions else None
+        recording = session and session.recording_for(self, resuming=done > 0, epoch=done)
         try:
-            for epoch in range(1, epochs + 1):
+            for epoch in range(done + 1, epochs + 1):
                 self["w"] = np.full(1000, float(epoch))
                 if recording:
                     recording.add(self, epoch=epoch, metrics={"val_loss": 1 / epoch})

@@ -221,3 +221,40 @@ def test_bad_options_are_refused_before_training(ckpt, script, tmp_path, options
 def test_a_command_that_cannot_run_is_explained(ckpt, script):
     assert shutil.which("train.py") is None
     assert "-- python train.py" in ckpt("record", "--", "train.py", code=1).stderr
+
+
+def test_branches_in_other_processes_are_siblings(ckpt, store, script):
+    warm = script("import keras\nkeras.Model().fit()", name="warm.py")
+    branch = script("import keras, numpy\nkeras.Model(w=numpy.full(1000, 2.0)).fit(4, done=2)")
+    ckpt("record", "--", "sh", "-c", "; ".join(map(" ".join, (warm, branch, branch))))
+    assert [[c.epoch for c in run.history] for run in store.runs()] == [[1, 2, 3, 4], [3, 4]]
+
+
+def test_a_worker_that_ends_between_fits_leaves_a_finished_run(ckpt, store, script):
+    command = script("""
+        import os, keras
+        model = keras.Model()
+        for done in range(12):
+            model.fit(done + 1, done=done)
+        os._exit(0)
+    """)
+    ckpt("record", "--", *command)
+    assert [(run.state, len(run.history)) for run in store.runs()] == [("finished", 12)]
+
+
+def test_a_resume_by_hand_counts_as_recorded(tmp_path, script):
+    command = script("""
+        import ckptstore
+        with ckptstore.open().record("own", resume=True) as run:
+            run.add({"w": [1.0]})
+    """)
+    said = [start(tmp_path, "--", *command).communicate()[1] for _ in range(2)]
+    assert "run 'own' has 2 checkpoints" in said[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [(["--run", "x" * 300, "--", "true"], "1 to 256"), (["--", "python train.py"], "quotes")],
+)
+def test_a_slip_on_the_command_line_is_named_before_training(ckpt, words, cause):
+    assert cause in ckpt("record", *words, code=1).output
