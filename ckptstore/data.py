@@ -30,6 +30,8 @@ from ckptstore.tensors import Arrays, Tensors
 
 _TEXT = ":text"  # marks strings, which are stored as their code points
 _VALUES_A_BATCH = 1 << 19
+_USUAL_ROWS, _MOST_ROWS = 256, 8192
+_WORK_A_BATCH = 1 << 30  # rows times bytes of weights. With less, calling the model costs most
 _USUAL_TYPES = ("float32", "float64", "int32", "int64", "uint8")
 _INFINITE = -1  # tf.data's cardinality
 # Past these, a data set that has outrun any length that it gave is taken to be endless.
@@ -51,12 +53,15 @@ class Data:
     def inputs(self, batch_size: int | None = None) -> Iterator[Inputs]:
         return (batch.x for batch in self.batches(batch_size))
 
-    def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
-        """Without a size, a data set keeps its own."""
+    def batches(self, batch_size: int | None = None, model_bytes: int = 0) -> Iterator[Batch]:
+        """Without a size, a data set keeps its own. A small model takes more rows at a time."""
         if batch_size is not None and batch_size < 1:
             raise CkptError(f"the batch size must be 1 or more, not {batch_size}.")
+        most = _USUAL_ROWS
+        if model_bytes:
+            most = max(most, min(_MOST_ROWS, _WORK_A_BATCH // model_bytes, len(self) // 128))
         for batch in self._batches:
-            size = batch_size or (batch.size if self._streamed else _natural_size(batch))
+            size = batch_size or (batch.size if self._streamed else _natural_size(batch, most))
             for start in range(0, batch.size, size):
                 yield batch.rows(slice(start, start + size))
 
@@ -194,13 +199,13 @@ def _spooled(batches: Iterable[Batch]) -> list[Batch]:
     return [batch.map(lambda view: view(memory)) for batch in placed]
 
 
-def _natural_size(batch: Batch) -> int:
+def _natural_size(batch: Batch, most: int) -> int:
     # A token id grows into a whole vector at the first layer.
     values = sum(
         array[:1].size * (32 if array.dtype.kind == "i" else 1)
         for array in Batch(batch.x).flat().values()
     )
-    return min(max(_VALUES_A_BATCH // max(values, 1), 8), 256)
+    return min(max(_VALUES_A_BATCH // max(values, 1), 8), most)
 
 
 def _recast(dtype: str, array: np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ DEFAULT_KS = (2, 3, 5, 10, 20)
 _USUAL_K = 5
 # A soup runs the model for each candidate, and again in each fold that takes another path.
 _SOUP_CANDIDATES = 8
-_MOST_CLASSES_TO_STACK = 100
+# A stack has a weight for each pair of classes. With more, it overfits, and takes minutes to.
+_MOST_CLASSES_TO_STACK = 32
 
 
 @dataclass(frozen=True)

@@ -62,5 +62,5 @@ class Labelled:
             }
             self.first, self.penalised = predicted, bool(outputs.blueprint.facts.get("penalised"))
             self.masked = bool(outputs.masks)
-        predicted.check_like(self.first)
+        predicted.require_form(self.first.form)
         return predicted

@@ -109,7 +109,7 @@ class Predictor:
         if job.recalibrate:
             weights = self.recalibrated(weights, job.source.blueprint)
         runner.load(weights)
-        return [self._outputs(runner, data) for data in datasets]
+        return [self._outputs(runner, data, weights.nbytes) for data in datasets]
 
     def _runner(self, blueprint: Blueprint) -> models.Runner:
         key = architecture_key(blueprint)
@@ -125,10 +125,10 @@ class Predictor:
         needed = runner.begin()
         return needed if self.runtime.batch_size is None else self.runtime.batch_size
 
-    def _outputs(self, runner: models.Runner, data: Data) -> Outputs:
-        given = data.batches(self._begin(runner))
+    def _outputs(self, runner: models.Runner, data: Data, nbytes: int) -> Outputs:
+        given = data.batches(self._begin(runner), nbytes)
         prompted = reads_labels(runner.blueprint)
-        batches = [runner.predict(_prompted(batch) if prompted else batch.x) for batch in given]
+        batches = runner.predict(_prompted(batch) if prompted else batch.x for batch in given)
         arrays = {}
         for name in list(batches[0]):
             array = concatenate(f"output {name!r}", [np.atleast_1d(b.pop(name)) for b in batches])

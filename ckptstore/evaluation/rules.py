@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ckptstore.errors import CkptError
+from ckptstore.evaluation import multinomial
 from ckptstore.evaluation.scores import EPSILON, Predictions, Target, Targets
-from ckptstore.evaluation.tasks import Head, Predicted
+from ckptstore.evaluation.tasks import Head, Predicted, in_rows
 
 RULES = ("soft", "weighted", "hard", "stacked")
 FITTED_RULES = ("weighted", "stacked")
@@ -55,10 +56,11 @@ class Tally:
         for member, inner in enumerate(self.nested):
             given = next(models) if inner is None else inner.combine(models)
             if member == 0:
-                first, heads = given, given.heads
-            given.check_like(first)
-            terms = [self._term(member, i, heads[i], p) for i, p in enumerate(given.arrays)]
-            totals = [a + b for a, b in zip(totals, terms, strict=True)] if member else terms
+                heads, form = given.heads, given.form
+            given.require_form(form)
+            for output, head in enumerate(heads):
+                self._add(totals, member, output, head, given.arrays[output])
+            del given  # before the next model runs
         return Predicted(
             heads, tuple(map(self._finish, range(len(heads)), heads, totals, strict=True))
         )
@@ -76,8 +78,18 @@ class Tally:
         if self.rule == "hard" and head.task == "regression":
             raise CkptError("a hard vote counts classes, and regression has none. Use soft.")
 
-    def _term(self, member: int, output: int, head: Head, predictions: np.ndarray) -> np.ndarray:
+    def _add(
+        self, totals: list[np.ndarray], member: int, output: int, head: Head, values: np.ndarray
+    ) -> None:
+        """A few samples at a time, since a term in float64 is twice a member's whole output."""
         self.check(head)
+        for rows in in_rows(values):
+            term = self._term(member, output, head, values[rows])
+            if output == len(totals):
+                totals.append(np.zeros((len(values), *term.shape[1:])))
+            totals[output][rows] += term
+
+    def _term(self, member: int, output: int, head: Head, predictions: np.ndarray) -> np.ndarray:
         if stack := self.stack(output):
             return stack.term(head, member, predictions)
         if self.rule == "hard":
@@ -90,7 +102,12 @@ class Tally:
     def _finish(self, output: int, head: Head, total: np.ndarray) -> np.ndarray:
         if stack := self.stack(output):
             return stack.finish(head, total)
-        return total if head.task == "regression" else total.astype(np.float32)
+        return rounded(head, total)
+
+
+def rounded(head: Head, mean: np.ndarray) -> np.ndarray:
+    """To the precision of a member's predictions."""
+    return mean if head.task == "regression" else mean.astype(np.float32, copy=False)
 
 
 def _ballot(head: Head, predictions: np.ndarray) -> np.ndarray:
@@ -179,8 +196,6 @@ def _ridge(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarra
 def _logistic(
     x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.linear_model import LogisticRegression
-
     # One made-up sample of each class, which every member gets right: a class that the
     # validation data lacks then stays possible.
     sure: Any = [[-3.0], [3.0]] if classes == 1 else np.log(0.95 * np.eye(classes) + 0.05 / classes)
@@ -189,6 +204,12 @@ def _logistic(
     y, weights = np.r_[y, : len(extra)], np.r_[weights, np.ones(len(extra))]
     centre = x.mean(0)  # the solver needs far fewer steps
     x = (x - centre).astype(np.float32)  # as precise as the predictions, and twice as fast
+    if classes > 2:
+        with _one_thread():
+            kernel, bias = multinomial.fit(x, y, weights, classes)
+        return kernel, bias - centre @ kernel
+    from sklearn.linear_model import LogisticRegression
+
     with _one_thread():
         fit = LogisticRegression(solver="newton-cg").fit(x, y, sample_weight=weights)
     kernel, bias = fit.coef_.T, fit.intercept_ - fit.coef_ @ centre

@@ -1,6 +1,6 @@
 """Labels, checked against a model's outputs, and the scores of predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ckptstore.errors import CkptError, some
-from ckptstore.evaluation.tasks import Head
+from ckptstore.evaluation.tasks import Head, in_rows
 
 EPSILON = float(np.finfo(np.float32).eps)  # where scikit-learn clips float32 probabilities
 
@@ -44,6 +44,10 @@ class Target:
     def loss_name(self) -> str:
         return "mse" if self.head.task == "regression" else "log_loss"
 
+    @property
+    def second_name(self) -> str:
+        return "mae" if self.head.task == "regression" else "accuracy"
+
     def without_padding(self, mask: np.ndarray | None) -> Target:
         return self if mask is None else replace(self, weights=_weights(self.weights, mask))
 
@@ -58,14 +62,11 @@ class Target:
 
     def losses(self, evidence: np.ndarray) -> np.ndarray:
         """Each sample's part of the log-loss or the squared error: their mean is the score."""
-        if self.head.task == "regression":
-            return self._by_sample(np.square(evidence - self.y))
-        p = np.clip(evidence, EPSILON, 1 - EPSILON, dtype=np.float64)
-        if self.y.dtype.kind == "i":
-            return self._by_sample(-np.log(p))
-        if self.head.task == "multiclass":
-            return self._by_sample(-self.y * np.log(p))
-        return self._by_sample(-self.y * np.log(p) - (1 - self.y) * np.log1p(-p))
+        return self._by_sample(self._loss, evidence)
+
+    def seconds(self, predictions: np.ndarray) -> np.ndarray:
+        """The same for the score that is given beside the loss."""
+        return self._by_sample(self._second, predictions)
 
     def slope(self, evidence: np.ndarray) -> np.ndarray:
         """The gradient of the mean of `losses`."""
@@ -81,15 +82,8 @@ class Target:
 
     def terms(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         """Each sample's part of each score."""
-        if self.head.task == "regression":
-            name, second = "mae", np.abs(predictions - self.y)
-        elif self.head.task == "multiclass":
-            name = "accuracy"
-            second = predictions.argmax(self.head.axis, keepdims=True) == self.classes
-        else:
-            name, second = "accuracy", (predictions > 0.5) == self.classes
         losses = self.losses(self.evidence(predictions))
-        return {self.loss_name: losses, name: self._by_sample(second)}
+        return {self.loss_name: losses, self.second_name: self.seconds(predictions)}
 
     @cached_property
     def classes(self) -> np.ndarray:
@@ -102,15 +96,47 @@ class Target:
     def _shares(self) -> np.ndarray:
         return self.weights * (len(self.weights) / (self.weights.sum() or 1))
 
-    def _by_sample(self, values: np.ndarray) -> np.ndarray:
-        return (values * self._shares).reshape(len(values), -1).sum(1)
+    @cached_property
+    def _is_yes_or_no(self) -> bool:
+        return bool((self.y == self.classes).all())
+
+    def _loss(self, evidence: np.ndarray, rows: slice) -> np.ndarray:
+        y = self.y[rows]
+        if self.head.task == "regression":
+            return np.square(evidence - y)
+        p = np.clip(evidence, EPSILON, 1 - EPSILON, dtype=np.float64)
+        if y.dtype.kind == "i":
+            return -np.log(p)
+        if self.head.task == "multiclass":
+            return -y * np.log(p)
+        if self._is_yes_or_no:  # one logarithm will do
+            return -np.log(np.abs(y - 1 + p))
+        return -y * np.log(p) - (1 - y) * np.log1p(-p)
+
+    def _second(self, predictions: np.ndarray, rows: slice) -> np.ndarray:
+        if self.head.task == "regression":
+            return np.abs(predictions - self.y[rows])
+        if self.head.task == "multiclass":
+            return predictions.argmax(self.head.axis, keepdims=True) == self.classes[rows]
+        return (predictions > 0.5) == self.classes[rows]
+
+    def _by_sample(
+        self, score: Callable[[np.ndarray, slice], np.ndarray], values: np.ndarray
+    ) -> np.ndarray:
+        found = np.empty(len(values))
+        for rows in in_rows(values):
+            parts = score(values[rows], rows) * self._shares[rows]
+            parts.reshape(len(parts), -1).sum(1, out=found[rows])
+        return found
 
 
 Targets = Mapping[int, Target]
 """The outputs that have labels, by position."""
 
 
-def sample_terms(targets: Targets, predictions: Predictions) -> dict[str, np.ndarray]:
+def sample_terms(
+    targets: Targets, predictions: Predictions | Mapping[int, np.ndarray]
+) -> dict[str, np.ndarray]:
     """Each sample's part of each score of a whole model.
 
     Over several outputs, losses add up by their loss weights and accuracies are averaged.

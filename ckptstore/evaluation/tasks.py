@@ -1,6 +1,6 @@
 """What each output of a model means, and how it becomes probabilities."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ TASKS = ("multiclass", "binary", "multilabel", "regression")
 OUTPUTS = ("probabilities", "logits", "log-probabilities")
 
 _UNDESCRIBED = ("torch", "lightning")
+_VALUES_AT_ONCE = 1 << 16
 _ROUNDING = 0.02  # how far a bfloat16 softmax strays from a sum of 1
 _TASK_BY_WORD = {
     "categorical_crossentropy": "multiclass",
@@ -46,20 +47,31 @@ class Head:
         """Probabilities, or for regression the values as they are."""
         if self.task == "regression":
             return raw.astype(np.float64)
-        values = raw.astype(np.result_type(raw.dtype, np.float32))
-        if self.outputs == "probabilities":
-            if not _within_unit(values):
-                raise CkptError(
-                    f"expected output {self.name!r} to be probabilities, and found values from "
-                    f"{values.min():.3g} to {values.max():.3g}. Add --outputs logits."
-                )
-        elif self.task == "multiclass":
-            values = np.exp(values - values.max(self.axis, keepdims=True))
-        else:
-            values = np.exp(-np.logaddexp(0, -values) if self.outputs == "logits" else values)
+        if self.outputs == "probabilities" and not _within_unit(raw):
+            raise CkptError(
+                f"expected output {self.name!r} to be probabilities, and found values from "
+                f"{raw.min():.3g} to {raw.max():.3g}. Add --outputs logits."
+            )
+        probabilities = np.empty(raw.shape, np.float32)
+        for rows in in_rows(raw) if raw.ndim > 1 else [slice(None)]:
+            probabilities[rows] = self._probabilities(raw[rows])
+        return probabilities
+
+    def _probabilities(self, raw: np.ndarray) -> np.ndarray:
+        values = raw.astype(np.result_type(raw.dtype, np.float32), copy=False)
         if self.task == "multiclass":
-            values /= values.sum(self.axis, keepdims=True)
-        return values.astype(np.float32, copy=False)
+            if self.outputs != "probabilities":
+                values = np.exp(values - values.max(self.axis, keepdims=True))
+            return np.divide(values, values.sum(self.axis, keepdims=True))
+        if self.outputs == "probabilities":
+            return values
+        return np.exp(-np.logaddexp(0, -values) if self.outputs == "logits" else values)
+
+
+def in_rows(array: np.ndarray) -> Iterator[slice]:
+    """So few samples at a time that the temporaries of arithmetic stay in the processor's cache."""
+    step = max(1, _VALUES_AT_ONCE // max(1, array[:1].size))
+    return (slice(start, start + step) for start in range(0, len(array), step))
 
 
 class Predicted(NamedTuple):
@@ -74,11 +86,11 @@ class Predicted(NamedTuple):
         with np.errstate(all="ignore"):
             return cls(heads, tuple(map(Head.predictions, heads, outputs.values(), strict=True)))
 
-    def check_like(self, other: Predicted) -> None:
-        if self._form != other._form:
+    def require_form(self, form: str) -> None:
+        if self.form != form:
             raise NotApplicableError(
-                f"members must predict the same thing, but one gives {other._form} "
-                f"and another {self._form}. Choose runs of one task with --run."
+                f"members must predict the same thing, but one gives {self.form} "
+                f"and another {form}. Choose runs of one task with --run."
             )
 
     def plain(self) -> Any:
@@ -86,7 +98,7 @@ class Predicted(NamedTuple):
         return unwrap({head.name: a for head, a in zip(self.heads, self.arrays, strict=True)})
 
     @property
-    def _form(self) -> str:
+    def form(self) -> str:
         return some(f"{h.task} {a.shape}" for h, a in zip(self.heads, self.arrays, strict=True))
 
 

@@ -41,6 +41,7 @@ def write(path: Path, saved: SavedModel) -> None:
         "metadata.json": json.dumps(metadata, default=str).encode(),
         "config.json": json.dumps(config).encode(),
     } | {inside(name): data for name, data in files.items() if name.startswith("assets/")}
+    del config  # a vote's is large
     layout = keras_weights.layout(saved)
     with zips.writing(path) as archive:
         for name, data in members.items():

@@ -12,6 +12,8 @@ from ckptstore.formats.reading import explained, read_json
 _POSITIONS = {"epoch": "epoch", "epochs": "epoch", "step": "step", "global_step": "step"}
 _GAPS = {"", "na", "n/a", "#n/a", "#nv", "none", "null", "-", "–", "—"}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_PLAIN = re.compile(r"-?(?:\d+|0\.\d+|\d+\.(?:\d\d?|\d{4,}))(?:e[-+]?\d+)?")  # never grouped
+_MARKS = {".", ","}
 _NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")  # as accounting formats write them
 _REPR = re.compile(r"^(?:tensor|tf\.Tensor|np\.float\d+)\(([^,()]+)(?:,.*)?\)$")
 _SPACING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
@@ -99,11 +101,15 @@ def _table(path: Path) -> tuple[list[str], dict[int, dict[str, str]]]:
     table = {}
     for row in reader:
         named = zip(header, row, strict=False)
-        cells = {name: _REPR.sub(r"\1", cell.strip()) for name, cell in named if name}
+        cells = {name: _bare(cell.strip()) for name, cell in named if name}
         if extra := "".join(row[len(header) :]).strip():
             cells[""] = extra
         table[start + reader.line_num] = cells
     return header, table
+
+
+def _bare(cell: str) -> str:
+    return match[1] if cell.endswith(")") and (match := _REPR.match(cell)) else cell
 
 
 def _headers(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
@@ -125,9 +131,11 @@ def _column_names(cells: list[str]) -> list[str]:
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
     """The one mark that the file's unmistakable numbers use. `1,234` is not one of those."""
-    marks = {
-        mark for cell in cells if (mark := _own_mark(cell)) and _number(cell, mark) is not None
-    }
+    marks: set[str] = set()
+    for cell in cells:
+        if any(mark in cell for mark in _MARKS - marks):
+            mark = _own_mark(cell)
+            marks.update([mark] if mark and _number(cell, mark) is not None else [])
     return marks.pop() if len(marks) == 1 else None
 
 
@@ -151,6 +159,8 @@ def _number(cell: str, mark: str) -> float | None:
 
 
 def _value(cell: str, column: str, mark: str | None, where: str) -> float:
+    if _PLAIN.fullmatch(cell):  # nearly every cell of a long log
+        return float(cell)
     value = _number(cell, mark or ".")
     if grouped := _GROUPED.fullmatch(cell):
         unknown = grouped[1] == "," and mark is None

@@ -40,8 +40,8 @@ class Runner(Protocol):
     def begin(self) -> int | None:
         """Forget earlier batches, if the model keeps a state, and give the size that it needs."""
 
-    def predict(self, x: Inputs) -> dict[str, np.ndarray]:
-        """Each output by name, in the model's order. Inputs that do not fit are a `CkptError`."""
+    def predict(self, batches: Iterable[Inputs]) -> list[dict[str, np.ndarray]]:
+        """Each batch's outputs by name, in order. Inputs that do not fit are a `CkptError`."""
 
     def masks(self, batches: Iterable[Inputs]) -> Iterable[dict[str, np.ndarray]]:
         """For each batch, by an output's position, what is not padding. Nothing if none is."""

@@ -12,7 +12,7 @@ from ckptstore.checkpoint import Checkpoint
 from ckptstore.evaluation.factory_key import function_key
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs, Predictor, architecture_key, reads_labels
-from ckptstore.evaluation.tasks import Predicted
+from ckptstore.evaluation.tasks import Head, Predicted
 from ckptstore.parallel import ordered_map
 from ckptstore.recipes.vote import Model, job_for
 from ckptstore.runtime import Runtime
@@ -34,13 +34,20 @@ class PredictionCache:
         self._architectures: dict[str, str] = {}
         self._reading_labels: set[str] = set()
         self._memory: dict[tuple[str, Labelled], Predicted] = {}
+        self._heads: dict[tuple[str, Labelled], tuple[Head, ...]] = {}
+        """Of all that has been predicted, whether or not it is still in memory."""
         self._penalties: dict[str, float] = {}
 
     def get(self, model: Model, data: Labelled) -> Predicted:
         slot = (self.key(model), data)
         if slot not in self._memory:
+            self._heads.pop(slot, None)
             self.fill([model], [data])
         return self._memory[slot]
+
+    def heads(self, model: Model, data: Labelled) -> tuple[Head, ...]:
+        self.fill([model], [data])
+        return self._heads[self.key(model), data]
 
     def fill(self, models: Iterable[Model], datasets: Sequence[Labelled]) -> None:
         """Predict whatever is missing, loading each set of weights once for all the data sets."""
@@ -90,7 +97,7 @@ class PredictionCache:
         asked = [
             (model, data, self._entry(model, data))
             for model, data in product(models, datasets)
-            if (self.key(model), data) not in self._memory
+            if (self.key(model), data) not in self._heads
         ]
         found = ordered_map(lambda ask: _host(ask[0]).contents.cached(ask[2]), asked, workers)
         lacking: dict[Model, tuple[Labelled, ...]] = {}
@@ -119,10 +126,10 @@ class PredictionCache:
     def _remember(self, model: Model, data: Labelled, outputs: Outputs) -> None:
         while self._memory and self._bytes_held() > _MEMORY_BYTES:
             del self._memory[next(iter(self._memory))]
-        self._penalties[self.key(model)] = outputs.blueprint.facts.get("penalty", 0.0)
-        self._memory[self.key(model), data] = data.interpret(
-            outputs, self._runtime, self._architecture(model)
-        )
+        key = self.key(model)
+        predicted = data.interpret(outputs, self._runtime, self._architecture(model))
+        self._memory[key, data], self._heads[key, data] = predicted, predicted.heads
+        self._penalties[key] = outputs.blueprint.facts.get("penalty", 0.0)
 
     def _bytes_held(self) -> int:
         return sum(array.nbytes for entry in self._memory.values() for array in entry.arrays)

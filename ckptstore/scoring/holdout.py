@@ -46,8 +46,11 @@ class Holdout:
         It is the log-loss or the squared error, unless the history is ranked by accuracy or by
         mean absolute error: then it is the error rate, or that.
         """
-        loss = self.scorer.loss(member)
-        return loss if math.isfinite(loss) else math.inf
+        return self.losses([member])[0]
+
+    def losses(self, members: Iterable[Member]) -> list[float]:
+        """The `loss` of each. It is far quicker for soft votes that differ in one member."""
+        return [x if math.isfinite(x) else math.inf for x in self.scorer.losses(list(members))]
 
     def prefetch(self, members: Iterable[Member]) -> None:
         """Predict these now, all at once if there is a cluster, ahead of asking for them."""

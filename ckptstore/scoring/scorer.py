@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,13 +13,17 @@ from ckptstore.checkpoint import Checkpoint
 from ckptstore.data import open_data
 from ckptstore.errors import NotApplicableError
 from ckptstore.evaluation.labelled import Labelled
+from ckptstore.evaluation.rules import rounded
 from ckptstore.evaluation.scores import Targets, sample_terms
 from ckptstore.evaluation.tasks import Head, Predicted
 from ckptstore.history import History
 from ckptstore.recipes.base import Recipe
 from ckptstore.recipes.vote import Model, Vote, models_of
 from ckptstore.runtime import Runtime
+from ckptstore.scoring import mixtures
 from ckptstore.scoring.cache import PredictionCache
+
+_EVIDENCE_BYTES = 256 << 20
 
 Member = Checkpoint | Recipe
 Terms = dict[str, np.ndarray]
@@ -39,7 +43,7 @@ class Scorer:
         """Whether anything was asked of it, and so whether a choice may have been fitted to it."""
         self._wholes: tuple[Scorer, ...] = ()
         self._rows: np.ndarray | slice = slice(None)
-        self._evidence: dict[Model, list[np.ndarray]] = {}
+        self._evidence: dict[Model, mixtures.Arrays] = {}
 
     def part(self, rows: Any) -> Scorer:
         part = copy.copy(self)
@@ -83,7 +87,7 @@ class Scorer:
             self.prefetch([member])
             return member.tally.combine(map(self.predicted, member.models))
         heads, arrays = self.cache.get(models_of(member)[0], self.open())
-        return Predicted(heads, tuple(array[self._rows] for array in arrays))
+        return Predicted(heads, tuple(map(self._own_rows, arrays)))
 
     def terms(self, member: Member) -> Terms:
         arrays = self.predicted(member).arrays
@@ -100,10 +104,14 @@ class Scorer:
             return terms[name]
         return np.where(np.isfinite(next(iter(terms.values()))), 1 - terms[name], np.nan)
 
-    def loss(self, member: Member) -> float:
-        if isinstance(member, Vote) and _is_plain_mean(member) and not self.preferred:
-            return self._loss_of_mean(member)
-        return float(self.errors(self.terms(member)).mean())
+    def losses(self, members: Sequence[Member]) -> list[float]:
+        if members and all(map(mixtures.is_mixture, members)):
+            self._consult()
+            votes = cast(Sequence[Vote], members)
+            return mixtures.scored(votes, self._evidence_of, self._loss_of_evidence)
+        if len(members) != 1:
+            return [loss for member in members for loss in self.losses([member])]
+        return [self._loss_of_evidence(self._evidence_in(self.predicted(members[0])))]
 
     def for_fitting(self, members: Sequence[Member]) -> tuple[Targets, list[Predicted]]:
         self.prefetch(members)
@@ -115,7 +123,7 @@ class Scorer:
 
     def heads(self, models: Sequence[Model]) -> tuple[Head, ...]:
         """What holds for all of them: one run may give logits, and another probabilities."""
-        each = [self.cache.get(model, self.open()).heads for model in models]
+        each = [self.cache.heads(model, self.open()) for model in models]
         return tuple(
             first if all(h.outputs == first.outputs for h in rest) else replace(first, outputs=None)
             for first, *rest in zip(*each, strict=True)
@@ -152,26 +160,32 @@ class Scorer:
             "or record with --save-validation."
         )
 
-    def _loss_of_mean(self, vote: Vote) -> float:
-        # A search tries thousands of votes, and with one true class a sample, the loss needs
-        # only that class's probability from each member.
-        parts = [self._evidence_of(model) for model in vote.models]
-        shares = [share for share in vote.coefficients if share > 0]
-        means = (np.average(evidence, 0, shares) for evidence in zip(*parts, strict=True))
-        targets = self.targets.values()
-        weights = [t.head.weight if len(targets) > 1 else 1.0 for t in targets]
-        losses = [t.losses(mean).mean() for t, mean in zip(targets, means, strict=True)]
+    def _loss_of_evidence(self, means: mixtures.Arrays) -> float:
+        targets = self.targets
+        if self.preferred:
+            heads = {i: target.head for i, target in targets.items()}
+            found = {i: rounded(heads[i], mean) for i, mean in zip(targets, means, strict=True)}
+            return float(self.errors(sample_terms(targets, found)).mean())
+        weights = [t.head.weight if len(targets) > 1 else 1.0 for t in targets.values()]
+        losses = [t.losses(mean).mean() for t, mean in zip(targets.values(), means, strict=True)]
         return float(np.dot(weights, losses))
 
-    def _evidence_of(self, model: Model) -> list[np.ndarray]:
+    def _own_rows(self, array: np.ndarray) -> np.ndarray:
+        return array if isinstance(self._rows, slice) else array.take(self._rows, 0)
+
+    def _evidence_in(self, predicted: Predicted) -> list[np.ndarray]:
+        """With one true class a sample, a loss needs only that class's probability."""
+        pairs = ((target, predicted.arrays[i]) for i, target in self.targets.items())
+        return [array if self.preferred else target.evidence(array) for target, array in pairs]
+
+    def _evidence_of(self, model: Model) -> mixtures.Arrays:
         if model in self._evidence:
             return self._evidence[model]
-        arrays = self.predicted(model).arrays
-        evidence = [target.evidence(arrays[i]) for i, target in self.targets.items()]
-        if all(part.size == len(part) for part in evidence):  # the cache bounds what is larger
+        if self._wholes:
+            evidence = list(map(self._own_rows, self._wholes[0]._evidence_of(model)))
+        else:
+            evidence = self._evidence_in(self.cache.get(model, self.open()))
+        # A search goes round its candidates, so making room would only drop the next one due.
+        if (len(self._evidence) + 1) * sum(part.nbytes for part in evidence) <= _EVIDENCE_BYTES:
             self._evidence[model] = evidence
         return evidence
-
-
-def _is_plain_mean(vote: Vote) -> bool:
-    return vote.rule == "soft" and not any(isinstance(member, Vote) for member in vote.members)

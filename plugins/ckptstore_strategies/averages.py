@@ -56,7 +56,8 @@ def ema(history: History, *, decay: float | None = None, power: float | None = N
     else:
         times = _times(history)
         shares = [b - a for a, b in pairwise((t / times[-1]) ** (power + 1) for t in [0, *times])]
-    members = [(c, share) for c, share in zip(history, shares, strict=True) if share > 0]
+    least = max(shares) * 2**-53  # float64 would lose the others in rounding
+    members = [(c, share) for c, share in zip(history, shares, strict=True) if share > least]
     return Average([c for c, _ in members], [share for _, share in members])
 
 

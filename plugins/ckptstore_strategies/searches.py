@@ -29,8 +29,9 @@ def greedy(history: History, holdout: Holdout, *, k: int | None = None, rounds: 
     counts: Counter[Checkpoint] = Counter()
     votes = []
     for _ in range(rounds):
-        trials = (counts + Counter([candidate]) for candidate in candidates)
-        counts = min(trials, key=lambda trial: holdout.loss(Vote(trial, trial.values())))
+        trials = [counts + Counter([candidate]) for candidate in candidates]
+        losses = holdout.losses(Vote(trial, trial.values()) for trial in trials)
+        counts = trials[losses.index(min(losses))]
         votes.append(Vote(counts, counts.values()))
     return min(votes, key=holdout.loss)
 

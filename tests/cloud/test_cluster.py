@@ -286,7 +286,7 @@ def test_recalibrating_does_not_hold_up_an_executors_threads(tmp_path):
 
 def test_a_closed_client_is_named_as_such(cluster, store):
     record(store, [1, 2])
-    with distributed.Client(cluster) as client:
+    with distributed.Client(cluster, set_as_default=False) as client:
         recipe = store.ensemble("cs", k=2, executor=client)
     with pytest.raises(CkptError, match="client is closed"):
         recipe.weights.load()

@@ -55,6 +55,13 @@ def test_ema_refuses_bad_options(store, options):
         store.ensemble("ema", **options)
 
 
+def test_ema_reads_no_checkpoint_whose_share_would_be_lost_in_rounding(store):
+    record(store, "r", [{"w": np.float32([epoch])} for epoch in range(30)])
+    recipe = store.ensemble("ema", decay=0.1)
+    assert len(recipe.members) == 16
+    assert recipe.weights["w"] == np.float32(np.average(range(30), 0, 10.0 ** np.arange(30)))
+
+
 @pytest.mark.parametrize(
     "name", ["best", "cs", "lks", "swa", "ema", "median", "ce", "rie", "snapshot"]
 )

@@ -33,9 +33,10 @@ class _Runner:
     def begin(self):
         return None
 
-    def predict(self, x):
-        self.meter.batches.append(len(x))
-        return {"y": x @ self.w}
+    def predict(self, batches):
+        outputs = [{"y": x @ self.w} for x in batches]
+        self.meter.batches += [len(output["y"]) for output in outputs]
+        return outputs
 
     def masks(self, batches):
         return ()

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax, xlog1py, xlogy
 from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
 
 from ckptstore import CkptError, Vote
 from ckptstore.blueprint import Blueprint
+from ckptstore.evaluation import multinomial
 from ckptstore.evaluation.labelled import Labelled
 from ckptstore.evaluation.predict import Outputs
 from ckptstore.evaluation.rules import Tally, fit_stack, fit_weights
@@ -233,3 +235,26 @@ def test_sample_weights_count_whatever_the_labels_memory_order():
     target = Target.checked(Head("y", "multiclass"), (2, 3, 2, 2), y, np.array([1.0, 0.0]))
     p = np.broadcast_to(np.array([[0.5, 0.5], [0.1, 0.9]])[:, None, None], (2, 3, 2, 2))
     assert target.terms(p)["log_loss"].mean() == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize(("classes", "samples", "seed"), [(3, 40, 0), (5, 2000, 1), (12, 300, 2)])
+def test_the_multinomial_fit_is_scikit_learns(classes, samples, seed):
+    random = np.random.default_rng(seed)
+    logits = 4 * random.normal(size=(samples, classes))
+    y = np.r_[:classes, (logits + random.gumbel(size=logits.shape)).argmax(1)[classes:]]
+    x = np.hstack([log_softmax(logits, 1), 0.1 * random.normal(size=(samples, 2 * classes))])
+    x, weights = x - x.mean(0), random.random(samples) + 0.5
+    kernel, bias = multinomial.fit(x.astype(np.float32), y, weights, classes)
+    reference = LogisticRegression(solver="newton-cg", tol=1e-9).fit(x, y, sample_weight=weights)
+    np.testing.assert_allclose(softmax(x @ kernel + bias, 1), reference.predict_proba(x), atol=5e-3)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_scores_of_many_pixels_are_those_of_the_flat_array(soft):
+    random = np.random.default_rng(5)
+    p, y = random.random((2, 9, 130, 130, 1), np.float32)
+    y = y if soft else y.round()
+    found = scored(p, y, task="binary", outputs="probabilities").scores
+    expected = -(xlogy(y, p.astype(float)) + xlog1py(1 - y, -p.astype(float))).mean()
+    assert found["log_loss"] == pytest.approx(expected, rel=1e-5)
+    assert found["accuracy"] == pytest.approx(((p > 0.5) == (y > 0.5)).mean())

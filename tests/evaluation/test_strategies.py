@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ckptstore import CkptError, NotApplicableError, strategy
+from ckptstore import CkptError, Holdout, NotApplicableError, Vote, strategy
 from ckptstore.blueprint import Blueprint
 from tests.evaluation.linear import add, labelled, loss, mean, noisy, probabilities, ranked, record
 
@@ -79,6 +79,29 @@ def test_greedy(store, weights, val, meter):
     assert_votes(vote, [weights[epoch] for epoch in chosen])
 
 
+@pytest.mark.parametrize("metric", ["val_loss", "val_accuracy"])
+@pytest.mark.parametrize("others", [1, 3])
+def test_many_votes_at_once_score_as_each_does_alone(store, weights, val, metric, others):
+    history, random = store.history(metric=metric), np.random.default_rng(0)
+    rows = random.integers(0, 300, 200)
+    holdout = Holdout(history, val).part(rows)
+    drawn = [[0, 1, 1, *random.integers(0, len(history), others)] for _ in range(6)]
+    expected = []
+    for numbers in drawn:
+        p = np.mean([probabilities(weights[history[n].epoch], val[0][rows]) for n in numbers], 0)
+        y = val[1][rows]
+        expected.append(loss(p, y) if metric == "val_loss" else np.mean(p.argmax(1) != y))
+    votes = [Vote(history[n] for n in numbers) for numbers in drawn]
+    assert holdout.losses(votes) == pytest.approx(expected, rel=1e-5)
+    assert holdout.losses([votes[0], history[0]])[0] == pytest.approx(expected[0], rel=1e-5)
+    assert holdout.losses([]) == []
+
+
+def test_many_narrow_rows_are_predicted_in_few_batches(store, weights, meter):
+    store.ensemble("best").predict(np.zeros((200_000, 16), np.float32))
+    assert sum(meter.batches) == 200_000 and len(meter.batches) < 200
+
+
 def test_soup(store, weights, val):
     def loss_of(epochs):
         return loss(probabilities(mean(weights, epochs), val[0]), val[1])
@@ -128,9 +151,9 @@ def test_a_vote_reads_each_runs_outputs_for_what_they_are(store, val, meter, mon
         with store.record(name) as run:
             add(run, w[epoch], val, 1, Blueprint(facts={"last layer": name}))
 
-    def predict(self, x):
+    def predict(self, batches):
         squashed = self.blueprint.facts["last layer"] == "softmax"
-        return {"y": probabilities(self.w, x) if squashed else x @ self.w}
+        return [{"y": probabilities(self.w, x) if squashed else x @ self.w} for x in batches]
 
     monkeypatch.setattr("tests.evaluation.linear._Runner.predict", predict)
     vote = store.ensemble("rie", "*", data=val, vote="weighted")

@@ -35,12 +35,19 @@ runner = models.runner(history[0].blueprint)
 for checkpoint, val_loss in zip(history[1::2], logs["val_loss"], strict=True):
     runner.load(checkpoint.weights)
     assert models.capture(runner.model).weights.fingerprint() == checkpoint.fingerprint
-    [probabilities] = runner.predict(X[32:]).values()
+    [probabilities] = runner.predict([X[32:]])[0].values()
     np.testing.assert_allclose(zoo.log_loss(probabilities), val_loss, rtol=1e-3)
 
 runner = models.runner(history[0].blueprint, lambda: zoo.stack(keras.layers.BatchNormalization()))
 mean, variance = runner.recalibrate([X[:10], X[10:]]).values()
 np.testing.assert_allclose([mean, variance], [X.mean(axis=0), X.var(axis=0)], rtol=1e-4)
+runner = models.runner(history[0].blueprint)
+for checkpoint in history[0], history[-1]:  # traced once, and yet with each one's weights
+    runner.load(checkpoint.weights)
+    mean, _ = runner.recalibrate([X]).values()
+    hidden = runner.model.layers[1](runner.model.layers[0](X))
+    hidden = keras.ops.convert_to_numpy(keras.ops.cast(hidden, "float32"))
+    np.testing.assert_allclose(mean, hidden.mean(axis=0), atol=3e-3)
 
 if keras.backend.backend() == "torch":
     import torch

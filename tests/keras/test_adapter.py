@@ -140,7 +140,7 @@ def test_a_loss_that_cannot_be_serialized_does_not_cost_the_architecture():
     runner = models.runner(blueprint)
     runner.load(weights)
     assert blueprint.facts["outputs"][0]["loss"] is None
-    assert next(iter(runner.predict(X).values())).shape == (48, 3)
+    assert next(iter(runner.predict([X])[0].values())).shape == (48, 3)
 
 
 def test_loading_refreshes_normalization_in_a_traced_model():
@@ -198,7 +198,7 @@ def test_custom_code_needs_a_factory():
         models.runner(blueprint)
     runner = models.runner(blueprint, zoo.Subclassed)
     runner.load(weights)
-    np.testing.assert_allclose(runner.predict(X)["output"], expected, rtol=1e-4)
+    np.testing.assert_allclose(runner.predict([X])[0]["output"], expected, rtol=1e-4)
 
 
 def test_a_lambda_is_never_run_even_where_keras_would():
@@ -219,7 +219,7 @@ def test_an_imported_config_tells_the_loss():
 def test_inputs_that_do_not_fit_are_explained():
     runner = models.runner(frozen(zoo.stack())[1])
     with pytest.raises(CkptError, match=r"takes \S+ float32\[None, 4\].*float32\[48, 3\]") as error:
-        runner.predict(X[:, :3])
+        runner.predict([X[:, :3]])[0]
     assert "\n" not in str(error.value)
 
 
@@ -227,10 +227,10 @@ def test_members_with_one_normalization_are_traced_once():
     weights, blueprint = frozen(zoo.normalization())
     runner = models.runner(blueprint)
     runner.load(weights)
-    first = runner.predict(X)
+    first = runner.predict([X])[0]
     traced = runner.model.predict_function
     runner.load(Arrays({n: a * 2 if "dense" in n else a for n, a in weights.items()}))
-    assert not np.allclose(*runner.predict(X).values(), *first.values())
+    assert not np.allclose(*runner.predict([X])[0].values(), *first.values())
     assert runner.model.predict_function is traced
 
 
@@ -256,6 +256,33 @@ def test_recalibration_is_exact_over_uneven_batches_with_dropout_off():
     mean, variance = statistics.values()
     np.testing.assert_allclose(mean, hidden.mean(axis=0), rtol=1e-4, atol=1e-6)
     np.testing.assert_allclose(variance, hidden.var(axis=0), rtol=1e-4)
+
+
+@pytest.mark.parametrize("traceable", [True, False])
+def test_recalibration_runs_a_layers_python_once_unless_it_needs_values(traceable):
+    calls = []
+
+    def note(x):
+        calls.append(x.shape)
+        return x if traceable else x * float(np.asarray(x).size > 0)
+
+    model = zoo.stack(layers.Lambda(note, (4,)), layers.BatchNormalization(), run_eagerly=False)
+    runner = models.runner(frozen(model)[1], lambda: model)
+    mean, _ = runner.recalibrate(np.split(X, 12)).values()
+    np.testing.assert_allclose(mean, X.mean(axis=0), rtol=1e-4, atol=1e-6)
+    assert (len(calls) < 12) == traceable
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_recalibration_pools_the_steps_of_a_sequence_that_are_not_padding(masked):
+    x = X.reshape(12, 4, 4).copy()
+    x[::2, 2:] = 0
+    norm = layers.BatchNormalization()
+    stack = [layers.Masking(), norm] if masked else [layers.TimeDistributed(norm)]
+    model = keras.Sequential([keras.Input((4, 4)), *stack])
+    steps = x[x.any(axis=2)] if masked else x.reshape(-1, 4)
+    found = list(recalibrated(model, [x[:5], x[5:]]).values())
+    np.testing.assert_allclose(found, [steps.mean(0), steps.var(0)], rtol=1e-4, atol=1e-6)
 
 
 def test_recalibration_leaves_frozen_layers_and_inference_calls():

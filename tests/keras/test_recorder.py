@@ -22,7 +22,7 @@ def reloaded_loss(checkpoint, x=X, factory=None):
     runner = models.runner(checkpoint.blueprint, factory)
     runner.model.run_eagerly = True
     runner.load(checkpoint.weights)
-    [probabilities] = runner.predict(x[32:]).values()
+    [probabilities] = runner.predict([x[32:]])[0].values()
     return zoo.log_loss(probabilities)
 
 

@@ -216,7 +216,7 @@ def test_several_inputs_and_outputs():
     runner = models.runner(models.capture(model := Pair(2, 1)).blueprint, lambda: model)
     a, b = np.ones((3, 2), "f"), np.full((3, 2), 2, "f")
     for x in ([a, b], {"b": b, "a": a}):
-        found = runner.predict(x)
+        found = runner.predict([x])[0]
         np.testing.assert_allclose(
             found["sum"], (3 * model.weight.sum() + model.bias).item(), atol=1e-6
         )

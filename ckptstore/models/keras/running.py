@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -16,7 +17,8 @@ from ckptstore.blueprint import Blueprint
 from ckptstore.dtypes import is_inexact
 from ckptstore.errors import CkptError, some
 from ckptstore.models import USE_A_FACTORY, Inputs
-from ckptstore.models.keras import batchnorm, legacy
+from ckptstore.models.keras import legacy
+from ckptstore.models.keras.batchnorm import Recalibrator
 from ckptstore.models.keras.capturing import view
 from ckptstore.models.keras.layout import Layout
 from ckptstore.models.keras.loading import MisfitError, load_into
@@ -37,6 +39,7 @@ class KerasRunner:
         self.blueprint = _with_loss_facts(blueprint, self.model)
         self._waiting: Tensors | None = None
         self._names: list[str] = []
+        self._recalibrator: Recalibrator | None = None
         # A subclassed model may have no variables until it has seen a batch.
         self._built = all(layer.built for layer in self.model._flatten_layers())
 
@@ -67,10 +70,12 @@ class KerasRunner:
                     size = state.shape[0]
         return size
 
-    def predict(self, x: Inputs) -> dict[str, np.ndarray]:
+    def predict(self, batches: Iterable[Inputs]) -> list[dict[str, np.ndarray]]:
+        return list(map(self._predict, batches))
+
+    def _predict(self, x: Inputs) -> dict[str, np.ndarray]:
         self._build_on(x)
-        with self._explained(x):
-            outputs = self.model.predict_on_batch(_nested(x))
+        outputs = self._call(self.model.predict_on_batch, x)
         arrays = keras.tree.flatten(outputs)
         # Automatic names differ from one build to the next, so the recorded ones come first.
         names = [output["name"] for output in self.blueprint.facts["outputs"]]
@@ -82,9 +87,7 @@ class KerasRunner:
         if may_mask(self.model):
             masks = Masks(self.model)
             for x in batches:
-                with self._explained(x):
-                    found = masks.predict_on_batch(_nested(x))
-                if not found:
+                if not (found := self._call(masks.predict_on_batch, x)):
                     return
                 yield found
 
@@ -97,15 +100,17 @@ class KerasRunner:
             variables = legacy.variables(self.model, self._names, self.blueprint)
         else:
             variables = Layout.of(self.model).variables()
-        return batchnorm.recalibrate(self.model, variables, first, batches, self._call)
+        if self._recalibrator is None:
+            self._recalibrator = Recalibrator(self.model, first, self._call)
+        return self._recalibrator.statistics(variables, first, batches)
 
-    def _call(self, x: Inputs, training: bool) -> None:
+    def _call(self, function: Callable[[Any], Any], x: Inputs) -> Any:
         with self._explained(x):
-            self.model(_nested(x), training=training)
+            return function(_nested(x))
 
     def _build_on(self, x: Inputs) -> None:
         if self._waiting is not None:
-            self._call(x, training=False)
+            self._call(partial(self.model, training=False), x)
             self._built = True
             self.load(self._waiting)
 

@@ -56,14 +56,9 @@ class TorchRunner:
     def begin(self) -> int | None:
         return None  # a module's state is in its buffers, or in code of its own
 
-    def predict(self, x: Inputs) -> dict[str, np.ndarray]:
+    def predict(self, batches: Iterable[Inputs]) -> list[dict[str, np.ndarray]]:
         with _evaluating(self.model):
-            result = self._call(x)
-        # A copy, since a model may return its own buffers. NumPy has no arithmetic in bfloat16.
-        return {
-            name: to_numpy(value.float() if _is_narrow(value) else value).copy()
-            for name, value in _outputs(result).items()
-        }
+            return [_copied(_outputs(self._call(x))) for x in batches]
 
     def masks(self, batches: Iterable[Inputs]) -> Iterable[dict[str, np.ndarray]]:
         return ()  # torch marks padding in the labels
@@ -146,11 +141,14 @@ class _Pool:
     squares: Any = 0.0
 
     def observe(self, layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        x = inputs[0].double() if inputs[0].is_cpu else inputs[0].float()
+        x = inputs[0].float() if _is_narrow(inputs[0]) else inputs[0]
         count = x.numel() // x.shape[1]
         layer.training = count > 1  # a last batch of one sample has no statistics of its own
-        moments = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
-        variance, mean = (moment.cpu().double() for moment in moments)
+        if x.is_cpu:  # where `var_mean` takes longer than the model does
+            moments = torch.batch_norm_update_stats(x, None, None, 0.0)
+        else:
+            moments = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)[::-1]
+        mean, variance = (moment.cpu().double() for moment in moments)
         gap, share = mean - self.mean, count / (self.count + count)
         self.squares += variance * count + gap**2 * self.count * share
         self.mean += gap * share
@@ -201,6 +199,11 @@ def _outputs(result: Any) -> dict[str, torch.Tensor]:
             "a function that builds one which returns a tensor, or a tuple or dict of them."
         )
     return outputs
+
+
+def _copied(outputs: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    """A model may return its own buffers, and NumPy has no arithmetic in bfloat16."""
+    return {n: to_numpy(v.float() if _is_narrow(v) else v).copy() for n, v in outputs.items()}
 
 
 def _is_narrow(tensor: torch.Tensor) -> bool:
