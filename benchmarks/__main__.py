@@ -14,7 +14,7 @@ from benchmarks.inputs import MODELS
 from benchmarks.report import chart, tables
 
 JOBS = ["averaging", "recording", "process", "memory", "listing", "commands", "comparing"]
-JOBS += ["bucket", "gpu"]
+JOBS += ["searching", "bucket", "gpu"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; default all")

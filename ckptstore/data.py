@@ -30,7 +30,7 @@ from ckptstore.tensors import Arrays, Tensors
 
 _TEXT = ":text"  # marks strings, which are stored as their code points
 _VALUES_A_BATCH = 1 << 19
-_USUAL_ROWS, _MOST_ROWS = 256, 8192
+_USUAL_ROWS, _MOST_ROWS = 256, 2048
 _WORK_A_BATCH = 1 << 30  # rows times bytes of weights. With less, calling the model costs most
 _USUAL_TYPES = ("float32", "float64", "int32", "int64", "uint8")
 _INFINITE = -1  # tf.data's cardinality

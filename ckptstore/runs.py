@@ -28,6 +28,8 @@ class Run:
     state: str
     """finished, interrupted, recording, compacting, copying, damaged, or open on another host."""
     command: Sequence[str]
+    opened: float
+    """When a recording last began or resumed it in this store, or 0 if none did."""
     updated: float
     compacted: bool
     history: History
@@ -54,6 +56,7 @@ def summarise(archive: Archive, named: Named) -> Run:
         family=next((record.family for record in run.generations.values()), None),
         state="damaged" if run.damaged else run.state,
         command=run.command,
+        opened=max((c.time for c in run.claims.values() if c.purpose == "recording"), default=0),
         updated=named.updated,
         compacted=bool(records) and all(record.compacted for record in records),
         history=History(checkpoints(archive, run, records, named.name)),

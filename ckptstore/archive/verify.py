@@ -14,6 +14,7 @@ from ckptstore.archive.documents import GROUP
 from ckptstore.archive.garbage import Survey, survey
 from ckptstore.archive.layout import CACHE, PACKS, ROOT, RUNS, Listing, folder_of
 from ckptstore.archive.packs import Shelf
+from ckptstore.archive.records import Record, current
 from ckptstore.archive.root import ROOT_DOCUMENT, Archive, StoredRun
 from ckptstore.archive.storage import DOCUMENT, Storage
 from ckptstore.errors import DamageError, some
@@ -115,7 +116,7 @@ def _verify_run(
                 storage.publish(listing.mark_path(sequence, "aside"), GROUP)
                 aside.add(sequence)
             report.damage.append(replace(damage, repaired=repair))
-    for sequence in _set_aside_last(run) if repair else ():
+    for sequence in _still_wanted(run) if repair else ():
         if _restore(storage, run, checker, sequence):
             storage.delete(listing.mark_path(sequence, "aside"))
             aside.remove(sequence)
@@ -160,14 +161,16 @@ def _restore(storage: Storage, run: StoredRun, checker: PackChecker, sequence: i
     return False
 
 
-def _set_aside_last(run: StoredRun) -> list[int]:
-    """The checkpoints set aside since the run was last resumed, which nothing has replaced."""
-    listing = run.listing
-    resumes = (listing.claims[n] for n, claim in run.claims.items() if claim.purpose == "recording")
-    resumed = max((entry.modified for entry in resumes), default=0)
-    later = {folder_of(mark) for mark in listing.marks if mark.modified >= resumed}
-    sequences = listing.aside.intersection(at[0] for at in run.generations) - listing.pruned
-    return sorted(s for s in sequences if listing.mark_path(s, "aside") in later)
+def _still_wanted(run: StoredRun) -> list[int]:
+    """The checkpoints that are set aside, and whose place no resume has filled since."""
+    shown, aside = current(run.records), run.listing.aside - run.listing.pruned
+    records = {record.sequence: record for record in run.generations.values()}
+
+    def is_replaced(old: Record) -> bool:
+        later = (record for record in shown if record.sequence > old.sequence)
+        return any((r.position, r.tag is not None) <= (old.position, False) for r in later)
+
+    return [n for n in sorted(aside & records.keys()) if not is_replaced(records[n])]
 
 
 def _is_sound_cache(archive: Archive, path: str) -> bool:

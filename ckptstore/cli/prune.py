@@ -49,6 +49,8 @@ def command(
     """
     if whole == (keep is not None):
         raise click.UsageError("give either --keep RULES or --all.")
+    if abandoned and not whole:
+        raise click.UsageError("--abandoned goes with --all.")
     if keep is None:
         plans = store.remove(runs, dry_run=True, abandoned=abandoned)
     else:

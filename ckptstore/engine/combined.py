@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import batched, chain, pairwise, repeat
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +37,9 @@ _MERGE_BYTES = BLOCK_BYTES
 _READS_AHEAD, _READING_THREADS = 14, 10
 # Members that share a chain are read in turn, as from a disk, so that it is fetched only once.
 _CHAINED_THREADS = 4
-# What a thread holds of such members, so as to decode each chunk once, and in training order.
-_CHAINED_BYTES = 16 << 20
+# What all threads hold of such members, so as to decode each chunk once, and in training order.
+_CHAINED_BYTES = {False: 32 << 20, True: 16 << 20}  # by whether a bucket's client takes memory too
+_FEW_TO_REORDER = 8
 
 Fetch = Callable[[Tensors, Block, np.ndarray | None], Sequence[np.ndarray]]
 """Gives a block's values as `Tensors.borrow` does, perhaps in the array where they are wanted."""
@@ -61,9 +61,19 @@ class Combined(Tensors):
         self._latest = members[latest]
         self.specs, self.aliases = self._latest.weights.specs, self._latest.weights.aliases
         self.remote = any(member.weights.remote for member in members)
-        self._chained = _share_a_chain(sorted(members, key=attrgetter("order")))
-        self._reads_ahead = self.remote and not self._chained
+        self._reorders = self._may_reorder and _share_a_chain(sorted(members, key=_order))
+        self._reads_ahead = self.remote and not (self._reorders or _share_a_chain(members))
         self.footprint = 1 + sum(member.weights.footprint for member in members)
+
+    @property
+    def _may_reorder(self) -> bool:
+        """Whether to hold members that share a chain, so as to read them in training order."""
+        return True
+
+    @property
+    def _held_bytes(self) -> int:
+        """What one thread may hold of such members."""
+        return _CHAINED_BYTES[self.remote] // self._threads
 
     @abstractmethod
     def _limit(self, dtype: np.dtype) -> int:
@@ -131,7 +141,7 @@ class Combined(Tensors):
 
     def _turns(self, numbers: Iterable[int]) -> Iterable[int]:
         """The order in which to read these members."""
-        return sorted(numbers, key=lambda n: self.members[n].order) if self._chained else numbers
+        return sorted(numbers, key=lambda n: self.members[n].order) if self._reorders else numbers
 
     def _fill(self, fetch: Fetch, block: Block, out: np.ndarray) -> None:
         readers = partial(self._pass, fetch), partial(self._combine, fetch)
@@ -167,8 +177,14 @@ class Averaged(Combined):
         self._shares = [1.0] * len(shares) if len(set(shares)) == 1 else shares
         self._views = [member.weights for member in members]
 
+    @property
+    def _may_reorder(self) -> bool:
+        # It takes smaller parts, and so more requests.
+        is_shuffled = any(a.order > b.order for a, b in pairwise(self.members))
+        return is_shuffled and len(self.members) > _FEW_TO_REORDER and not self.remote
+
     def _limit(self, dtype: np.dtype) -> int:
-        if self._chained and len(self.members) * _SUMMED_BYTES > _CHAINED_BYTES:
+        if self._reorders:
             return COMPRESSED_CHUNK_BYTES // max(2, dtype.itemsize)
         if self.remote:  # requests cost most, but a narrow type's sums take no less memory
             return (BLOCK_BYTES if self._reads_ahead else _SUMMED_BYTES) // max(4, dtype.itemsize)
@@ -189,10 +205,10 @@ class Averaged(Combined):
         self, fetch: Fetch, part: Block, places: Sequence[np.ndarray | None], target: np.ndarray
     ) -> Iterator[halves.Term]:
         """In the members' order, whichever they are read in."""
-        if not self._chained:
+        if not self._reorders:
             yield from map(fetch, self._views, repeat(part), places, strict=False)
             return
-        for numbers in batched(range(len(places)), _CHAINED_BYTES // target.nbytes, strict=False):
+        for numbers in batched(range(len(places)), self._held_bytes // target.nbytes, strict=False):
             held = {n: fetch(self._views[n], part, places[n]) for n in self._turns(numbers)}
             yield from map(held.pop, numbers)
 
@@ -210,9 +226,17 @@ class Merged(Combined):
         super().__init__(members, latest, varying)
         self._function = function
 
+    @property
+    def _threads(self) -> int:
+        if not self._reorders:
+            return super()._threads
+        # More threads would hold less than a chunk each, and decode it several times over.
+        room = _CHAINED_BYTES[self.remote] // (len(self.members) * COMPRESSED_CHUNK_BYTES)
+        return max(1, min(room, super()._threads))
+
     def _limit(self, dtype: np.dtype) -> int:
-        if self._chained:  # a power of two, so that parts and chunks end together
-            nbytes = 1 << (_CHAINED_BYTES // len(self.members)).bit_length() - 1
+        if self._reorders:  # a power of two, so that parts and chunks end together
+            nbytes = 1 << (self._held_bytes // len(self.members)).bit_length() - 1
             return max(1024, min(nbytes, _SUMMED_BYTES) // dtype.itemsize)
         # Several threads hold this much each, and a bucket's client takes memory too. When reading
         # ahead, only one thread does.
@@ -253,6 +277,10 @@ class Merged(Combined):
 
 def signatures(weights: Tensors) -> dict[str, str]:
     return weights.signatures() if isinstance(weights, Combined) else weights.digests()
+
+
+def _order(member: Member) -> tuple[str, int, int, int]:
+    return member.order
 
 
 def _share_a_chain(members: Sequence[Member]) -> bool:

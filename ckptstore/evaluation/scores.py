@@ -64,6 +64,11 @@ class Target:
         """Each sample's part of the log-loss or the squared error: their mean is the score."""
         return self._by_sample(self._loss, evidence)
 
+    def loss(self, evidence: np.ndarray) -> float:
+        """The mean of `losses`, with the quicker logarithms of float32, for a search's trials."""
+        parts = ((self._loss(evidence[r], r, "f4"), self._shares[r]) for r in in_rows(evidence))
+        return sum(np.einsum("i,i", a.ravel(), b.ravel()) for a, b in parts) / len(evidence)
+
     def seconds(self, predictions: np.ndarray) -> np.ndarray:
         """The same for the score that is given beside the loss."""
         return self._by_sample(self._second, predictions)
@@ -100,17 +105,18 @@ class Target:
     def _is_yes_or_no(self) -> bool:
         return bool((self.y == self.classes).all())
 
-    def _loss(self, evidence: np.ndarray, rows: slice) -> np.ndarray:
+    def _loss(self, evidence: np.ndarray, rows: slice, dtype: str = "f8") -> np.ndarray:
         y = self.y[rows]
         if self.head.task == "regression":
             return np.square(evidence - y)
-        p = np.clip(evidence, EPSILON, 1 - EPSILON, dtype=np.float64)
+        p = np.clip(evidence, EPSILON, 1 - EPSILON, dtype=dtype)
         if y.dtype.kind == "i":
-            return -np.log(p)
+            return np.negative(np.log(p, out=p), out=p)
         if self.head.task == "multiclass":
             return -y * np.log(p)
         if self._is_yes_or_no:  # one logarithm will do
-            return -np.log(np.abs(y - 1 + p))
+            p -= 1 - y
+            return np.negative(np.log(np.abs(p, out=p), out=p), out=p)
         return -y * np.log(p) - (1 - y) * np.log1p(-p)
 
     def _second(self, predictions: np.ndarray, rows: slice) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptstore.errors import CkptError
+from ckptstore.errors import CkptError, StorageError
 from ckptstore.installing import own_command
 from ckptstore.launch import ledger, process
 from ckptstore.launch.child import SETTINGS
@@ -57,9 +57,9 @@ def record_command(
         book = ledger.Ledger(Path(folder))
         entries, faults = book.entries(), book.faults()
     if entries:
-        recorded = _runs_of(store, entries, keep)
+        recorded = _runs_of(store, entries, keep, succeeded=code == 0)
     else:  # a script may also record by hand, with `store.record`
-        recorded = [known for known in store.runs() if known.updated >= began]
+        recorded = [known for known in store.runs() if known.opened >= began]
     lines = list(map(describe, recorded))
     for line in lines:
         notice(line)
@@ -75,13 +75,20 @@ def record_command(
     return code or int(bool(losses))
 
 
-def _runs_of(store: Store, entries: Sequence[ledger.Entry], keep: str | None) -> list[Run]:
-    """Those that have checkpoints. One that a process left open between two fits is closed."""
+def _runs_of(
+    store: Store, entries: Sequence[ledger.Entry], keep: str | None, succeeded: bool
+) -> list[Run]:
+    """Those that have checkpoints. One that a worker left open between two fits is closed."""
     runs = []
     for name, entry in {entry.exact_name: entry for entry in entries}.items():
-        with suppress(CkptError):
+        try:
             runs += store.runs(name)
-            if entry.closed and not entry.error and runs[-1].state == "interrupted":
+        except StorageError:
+            raise
+        except CkptError:  # it has no checkpoint, or has been removed
+            continue
+        if succeeded and entry.closed and not entry.error and runs[-1].state == "interrupted":
+            with suppress(CkptError):
                 store.record(resume=runs[-1].history[-1], keep=keep).close()
                 runs[-1:] = store.runs(name)
     return runs

@@ -16,7 +16,7 @@ from typing import Any
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError, StorageError
-from ckptstore.launch.glimpse import fingerprint_of, glimpse, glimpse_of_model, is_initialised_anew
+from ckptstore.launch.glimpse import glimpse, glimpse_of_model, is_initialised_anew
 from ckptstore.launch.ledger import Ledger
 from ckptstore.launch.spells import Departure, Spell, open_spells, was_left_by_a_fit
 from ckptstore.notices import notice
@@ -87,7 +87,7 @@ class Session:
         `resuming` from the weights of a checkpoint continues that checkpoint's run. Any other gets
         a new run. `epoch` is how many epochs the framework counts as done.
         """
-        resumed = Departure(fingerprint_of(model), epoch) if resuming else None
+        resumed = Departure(glimpse_of_model(model), epoch) if resuming else None
         with _lock:
             for spell in list(open_spells):
                 is_ours = spell.session is self and spell.model() is model
@@ -188,8 +188,9 @@ class Session:
     def _is_a_fork(self, start: Checkpoint, resumed: Departure | None) -> bool:
         """Whether the run holds a finished fit from these weights, which a second must not join."""
         is_repeat = resumed is not None and was_left_by_a_fit(start.run_id, *resumed)
-        if resumed and is_repeat and resumed.fingerprint != start.fingerprint:
-            return True
+        with suppress(CkptError):
+            if resumed and is_repeat and resumed.glimpse != glimpse(start.weights):
+                return True
         if not (is_repeat or was_left_by_a_fit(start.run_id, start.epoch, start.step)):
             return False
         return any(checkpoint.order > start.order for checkpoint in self._history(start.exact_run))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ckptstore.checkpoint import Checkpoint
 from ckptstore.errors import CkptError
-from ckptstore.launch.glimpse import glimpse_of_model, is_initialised_anew
+from ckptstore.launch.glimpse import fingerprint_of, glimpse_of_model, is_initialised_anew
 from ckptstore.launch.ledger import Entry, Ledger
 from ckptstore.recording import Recording
 from ckptstore.store import Store
@@ -24,7 +24,7 @@ _Position = tuple[str, int | None, int | None]
 class Departure(NamedTuple):
     """What a fit resumes from. Unlike a position, it outlives the pruning of its checkpoint."""
 
-    fingerprint: str | None
+    glimpse: str | None
     epoch: int | None
 
 
@@ -58,7 +58,7 @@ class Spell:
         """Opening a run reads all its records, so a loop of fits keeps its run open."""
         if self._position != self._began:
             _mark(hash_text(*self._began))
-            if self.resumed and self.resumed.fingerprint:
+            if self.resumed and self.resumed.glimpse:
                 _mark(hash_text(self.recording.id, *self.resumed))
         self.recording.rest()
         if self._loops and not self.recording.lost:
@@ -85,7 +85,7 @@ class Spell:
         if resumed and was_left_by_a_fit(self.recording.id, *resumed):
             return False
         if resumed and resumed.epoch is None:
-            return resumed.fingerprint == last.fingerprint()
+            return fingerprint_of(model) == last.fingerprint()
         if resumed:
             return resumed.epoch == self.recording.last_epoch
         with suppress(CkptError):

@@ -54,7 +54,7 @@ class Adapter(Protocol):
     def capture(self, model: Any) -> Capture:
         """Called at every checkpoint. The blueprint is the same object until the model changes."""
 
-    def load_into(self, model: Any, weights: Tensors, blueprint: Blueprint) -> None: ...
+    def load_into(self, model: Any, weights: Tensors, blueprint: Blueprint) -> object: ...
 
     def runner(self, blueprint: Blueprint, model: Any | None) -> Runner:
         """Run `model`, or else rebuild one from the blueprint."""

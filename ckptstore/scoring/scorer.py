@@ -167,7 +167,7 @@ class Scorer:
             found = {i: rounded(heads[i], mean) for i, mean in zip(targets, means, strict=True)}
             return float(self.errors(sample_terms(targets, found)).mean())
         weights = [t.head.weight if len(targets) > 1 else 1.0 for t in targets.values()]
-        losses = [t.losses(mean).mean() for t, mean in zip(targets.values(), means, strict=True)]
+        losses = [t.loss(mean) for t, mean in zip(targets.values(), means, strict=True)]
         return float(np.dot(weights, losses))
 
     def _own_rows(self, array: np.ndarray) -> np.ndarray:

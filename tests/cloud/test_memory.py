@@ -22,3 +22,4 @@ def test_a_16_bit_average_from_a_bucket_stays_under_200_mib(
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     options = ["-k", "6", "--store", url, "-o", tmp_path / "mean.weights.h5"]
     assert peak_mib("ensemble", "-s", "cs", *options) < 200
+    assert peak_mib("ensemble", "-s", "median", *options) < 200

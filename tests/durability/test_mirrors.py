@@ -44,6 +44,8 @@ def test_a_checkpoint_whose_packs_arrive_late_comes_back_unless_replaced(store, 
     if resumed:
         record(mirror, [4], offset=10, resume=True)
     sync(store, mirror, "packs")
+    for path in sorted(Path(mirror.location).rglob("zarr.json"), reverse=resumed):
+        path.touch()  # as `cp -r` does
     mirror.verify(repair=True)
     assert seeds(mirror) == [1, 2, 3, 14 if resumed else 4]
 

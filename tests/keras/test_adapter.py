@@ -150,6 +150,16 @@ def test_loading_refreshes_normalization_in_a_traced_model():
     np.testing.assert_allclose(target.predict_on_batch(X), source(X), rtol=1e-4)
 
 
+def test_recalibration_follows_each_members_normalization():
+    model = zoo.stack(layers.Normalization(), layers.BatchNormalization(), run_eagerly=False)
+    runner = models.runner(frozen(model)[1])
+    for shift in (0, 5):
+        model.layers[0].adapt(X + shift)
+        runner.load(frozen(model)[0])
+        mean, _ = runner.recalibrate([X]).values()
+        np.testing.assert_allclose(mean, -shift / X.std(axis=0), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("mode", ["int", "tf_idf"])
 def test_loading_brings_the_vocabulary(mode):
     source = zoo.text(mode)

@@ -230,16 +230,25 @@ def test_branches_in_other_processes_are_siblings(ckpt, store, script):
     assert [[c.epoch for c in run.history] for run in store.runs()] == [[1, 2, 3, 4], [3, 4]]
 
 
-def test_a_worker_that_ends_between_fits_leaves_a_finished_run(ckpt, store, script):
-    command = script("""
+@pytest.mark.parametrize(("code", "state"), [(0, "finished"), (3, "interrupted")])
+def test_a_run_left_open_between_fits_ends_as_its_command_did(ckpt, store, script, code, state):
+    command = script(f"""
         import os, keras
         model = keras.Model()
         for done in range(12):
             model.fit(done + 1, done=done)
-        os._exit(0)
+        os._exit({code})
     """)
-    ckpt("record", "--", *command)
-    assert [(run.state, len(run.history)) for run in store.runs()] == [("finished", 12)]
+    ckpt("record", "--", *command, code=code)
+    assert [(run.state, len(run.history)) for run in store.runs()] == [(state, 12)]
+
+
+def test_another_jobs_run_is_not_taken_for_the_commands(tmp_path, store, script):
+    with store.record("other") as run:
+        process = start(tmp_path, "--", *script("print(flush=True); input()"))
+        process.stdout.readline()
+        run.add({"w": [1.0]})
+    assert "nothing was recorded" in process.communicate("\n")[1]
 
 
 def test_a_resume_by_hand_counts_as_recorded(tmp_path, script):

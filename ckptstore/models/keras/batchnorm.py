@@ -33,7 +33,7 @@ class Moments(keras.Model):
         def watch(number: int, layer: Any, moments: Any, inputs: Any, mask: Any) -> Any:
             found = moments(inputs, mask)
             count = keras.ops.size(inputs) // layer.moving_mean.shape[0]
-            count = count if mask is None else keras.ops.count_nonzero(mask)
+            count = count if mask is None else keras.ops.sum(keras.ops.cast(mask, "int32"))
             seen.setdefault(str(number), []).append((keras.ops.convert_to_tensor(count), *found))
             return found
 
@@ -94,7 +94,7 @@ class Recalibrator:
             with suppress(Exception):  # a layer within a loop of the graph can give nothing out
                 return self._call(self._moments.predict_on_batch, batch)
             self._traces = False
-        return keras.tree.map_structure(view, self._call(self._moments, batch))
+        return self._call(lambda x: keras.tree.map_structure(view, self._moments(x)), batch)
 
 
 def _wraps_a_norm(layer: Any) -> bool:

@@ -26,8 +26,11 @@ class MisfitError(CkptError):
     """The weights are those of another architecture."""
 
 
-def load_into(model: keras.Layer, weights: Tensors, blueprint: Blueprint) -> None:
-    """Everything is checked and read before the first variable changes."""
+def load_into(model: keras.Layer, weights: Tensors, blueprint: Blueprint) -> bool:
+    """Everything is checked and read before the first variable changes.
+
+    Returns whether other functions that were traced from the model are stale now.
+    """
     layers = Layout.of(model).layers
     if legacy.is_legacy(blueprint):
         retrace = _load_variables(model, legacy.variables(model, weights, blueprint), weights)
@@ -38,6 +41,7 @@ def load_into(model: keras.Layer, weights: Tensors, blueprint: Blueprint) -> Non
         for stage in ("train", "test", "predict"):
             if getattr(model, f"{stage}_function", None) is not None:
                 getattr(model, f"make_{stage}_function")(force=True)
+    return retrace
 
 
 def _load_variables(model: keras.Layer, variables: Mapping[str, Any], weights: Tensors) -> bool:

@@ -46,7 +46,8 @@ class KerasRunner:
     def load(self, weights: Tensors) -> None:
         self._names = list(weights)
         try:
-            load_into(self.model, weights, self.blueprint)
+            if load_into(self.model, weights, self.blueprint):
+                self._recalibrator = None
             self._waiting = None
         except MisfitError as error:
             if not self._built:

@@ -142,6 +142,7 @@ class _Pool:
 
     def observe(self, layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         x = inputs[0].float() if _is_narrow(inputs[0]) else inputs[0]
+        x = x.double() if x.is_cpu and x.ndim == 2 else x  # raw features may lie far from zero
         count = x.numel() // x.shape[1]
         layer.training = count > 1  # a last batch of one sample has no statistics of its own
         if x.is_cpu:  # where `var_mean` takes longer than the model does
