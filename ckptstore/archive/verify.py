@@ -163,8 +163,9 @@ def _restore(storage: Storage, run: StoredRun, checker: PackChecker, sequence: i
 
 def _still_wanted(run: StoredRun) -> list[int]:
     """The checkpoints that are set aside, and whose place no resume has filled since."""
-    shown, aside = current(run.records), run.listing.aside - run.listing.pruned
-    records = {record.sequence: record for record in run.generations.values()}
+    pruned = run.listing.pruned
+    records = {r.sequence: r for r in run.generations.values() if r.sequence not in pruned}
+    shown, aside = current(records.values()), run.listing.aside
 
     def is_replaced(old: Record) -> bool:
         later = (record for record in shown if record.sequence > old.sequence)

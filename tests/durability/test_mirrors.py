@@ -50,6 +50,20 @@ def test_a_checkpoint_whose_packs_arrive_late_comes_back_unless_replaced(store, 
     assert seeds(mirror) == [1, 2, 3, 14 if resumed else 4]
 
 
+def test_of_two_that_were_set_aside_from_one_place_only_the_later_comes_back(store):
+    record(store, [1])
+    damaged = []
+    for offset in (0, 10):
+        record(store, [2], offset=offset, resume=True)
+        damaged.append(max(Path(store.location).glob("archive.zarr/packs/*/0*/c.0")))
+        flip(damaged[-1])
+        store.verify(repair=True)
+    for shard in damaged:
+        flip(shard)
+    store.verify(repair=True)
+    assert seeds(store) == [1, 12]
+
+
 def test_a_run_that_is_wholly_set_aside_is_removed_by_its_name(store):
     record(store, [1])
     flip(find(store, "packs/*/0*/c.0"))
