@@ -90,15 +90,15 @@ class Store:
         require_name(name)
         name = plain_text(name)
         rules = None if keep is None else parse_rules(keep)
-        folder, named = None, None
-        with nullcontext() if is_first_rank() else suppress(CkptError):  # it may not see the store
+        writes, folder, named = is_first_rank(), None, None
+        with nullcontext() if writes else suppress(CkptError):  # another rank may not see the store
             if isinstance(resume, Checkpoint):
                 [named] = self._select(resume.exact_run)
             elif resume and self._archive.exists():
                 named = catalog.by_name(self._archive, name)
-        if is_first_rank() and named:
+        if writes and named:
             name, folder = named.run.require_whole().name, named.run.listing.folder
-        elif is_first_rank():
+        elif writes:
             parent = name_folder(name)
             folder = f"{parent}/{new_run_id(self._archive.storage.children(parent))}"
         return Recording(
@@ -112,7 +112,7 @@ class Store:
             keep=rules and replace(rules, last=max(1, rules.last)),
             strict=strict,
             ordered=ordered,
-            seen=named.run.records if named and not folder else (),
+            seen=named.run.records if named and not writes else (),
         )
 
     def autorecord(

@@ -94,7 +94,6 @@ def _went_back(here: StoredRun, there: StoredRun) -> bool:
         record for record in shown if (record.identity in ours) != (record.identity in theirs)
     ]
     return any(
-        (earlier.identity in ours) != (later.identity in ours)
-        and (later.position, later.tag is not None) <= (earlier.position, False)
+        (earlier.identity in ours) != (later.identity in ours) and later.takes_the_place_of(earlier)
         for earlier, later in pairwise(sorted(unshared, key=lambda record: record.sequence))
     )

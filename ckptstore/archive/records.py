@@ -58,6 +58,10 @@ class Record:
         """The packs that hold this checkpoint's own tensors."""
         return {name for part in self.parts.values() for name, _ in part["packs"]}
 
+    def takes_the_place_of(self, earlier: Record) -> bool:
+        """Whether only a resume could have committed this after `earlier`."""
+        return (self.position, self.tag is not None) <= (earlier.position, False)
+
     def encode(self, path: str) -> bytes:
         attributes = {field.name: getattr(self, field.name) for field in fields(self)}
         attributes["metrics"] = {name: _to_json(value) for name, value in self.metrics.items()}

@@ -227,10 +227,9 @@ class _Firsthand(Archive):
         return self
 
     def _fetch(self, folder: str, entries: Sequence[Entry]) -> dict[str, bytes]:
-        seen = self._seen
-        seen = seen | self._get_all([entry for entry in entries if entry not in seen])
-        self._seen = {entry: seen[entry] for entry in entries if entry in seen}
-        return {entry.key: seen[entry] for entry in entries if entry in seen}
+        kept = {entry: self._seen[entry] for entry in entries if entry in self._seen}
+        self._seen = kept | self._get_all([entry for entry in entries if entry not in kept])
+        return {entry.key: body for entry, body in self._seen.items()}
 
 
 def _parse(listing: Listing, documents: dict[str, bytes]) -> StoredRun:

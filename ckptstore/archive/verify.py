@@ -168,8 +168,7 @@ def _still_wanted(run: StoredRun) -> list[int]:
     shown, aside = current(records.values()), run.listing.aside
 
     def is_replaced(old: Record) -> bool:
-        later = (record for record in shown if record.sequence > old.sequence)
-        return any((r.position, r.tag is not None) <= (old.position, False) for r in later)
+        return any(r.sequence > old.sequence and r.takes_the_place_of(old) for r in shown)
 
     return [n for n in sorted(aside & records.keys()) if not is_replaced(records[n])]
 

@@ -15,7 +15,7 @@ DEFAULT_KS = (2, 3, 5, 10, 20)
 _USUAL_K = 5
 # A soup runs the model for each candidate, and again in each fold that takes another path.
 _SOUP_CANDIDATES = 8
-# A stack has a weight for each pair of classes. With more, it overfits, and takes minutes to.
+# A stack has a weight for each pair of classes. With more it is slow, and tends to overfit.
 _MOST_CLASSES_TO_STACK = 32
 
 

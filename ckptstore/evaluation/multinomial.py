@@ -1,10 +1,11 @@
 """Multinomial logistic regression with scikit-learn's objective, for strongly correlated features.
 
-Log-probabilities of checkpoints are such features. Whitened, they take a tenth of the time that
-scikit-learn's solvers need, but the penalty then differs by direction, which those cannot express.
+Log-probabilities of checkpoints are such features. Whitened, they are fitted much sooner, but the
+penalty then differs by direction, which scikit-learn's solvers cannot express.
 """
 
 import numpy as np
+from scipy.optimize import minimize
 
 _CURVATURE = 0.2  # of the log-loss in a logit, times the classes. Only the speed depends on it
 _LEAST_LOGIT = -40  # below this, gradients become subnormal and slow
@@ -14,8 +15,6 @@ def fit(
     x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The kernel and bias for centred features, of which the first `classes` are fair logits."""
-    from scipy.optimize import minimize
-
     weights, samples = weights.astype(x.dtype), np.arange(len(x))
     spreads, axes = np.linalg.eigh(((x.T * weights) @ x).astype(np.float64))
     scales = (np.r_[np.maximum(spreads, 0), weights.sum()] * _CURVATURE / classes + 1) ** -0.5

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ckptstore.errors import CkptError
-from ckptstore.evaluation import multinomial
 from ckptstore.evaluation.scores import EPSILON, Predictions, Target, Targets
 from ckptstore.evaluation.tasks import Head, Predicted, in_rows
 
@@ -205,6 +204,8 @@ def _logistic(
     centre = x.mean(0)  # the solver needs far fewer steps
     x = (x - centre).astype(np.float32)  # as precise as the predictions, and twice as fast
     if classes > 2:
+        from ckptstore.evaluation import multinomial  # first, so that its BLAS is limited too
+
         with _one_thread():
             kernel, bias = multinomial.fit(x, y, weights, classes)
         return kernel, bias - centre @ kernel

@@ -44,10 +44,6 @@ class Target:
     def loss_name(self) -> str:
         return "mse" if self.head.task == "regression" else "log_loss"
 
-    @property
-    def second_name(self) -> str:
-        return "mae" if self.head.task == "regression" else "accuracy"
-
     def without_padding(self, mask: np.ndarray | None) -> Target:
         return self if mask is None else replace(self, weights=_weights(self.weights, mask))
 
@@ -69,10 +65,6 @@ class Target:
         parts = ((self._loss(evidence[r], r, "f4"), self._shares[r]) for r in in_rows(evidence))
         return sum(np.einsum("i,i", a.ravel(), b.ravel()) for a, b in parts) / len(evidence)
 
-    def seconds(self, predictions: np.ndarray) -> np.ndarray:
-        """The same for the score that is given beside the loss."""
-        return self._by_sample(self._second, predictions)
-
     def slope(self, evidence: np.ndarray) -> np.ndarray:
         """The gradient of the mean of `losses`."""
         if self.head.task == "regression":
@@ -88,7 +80,8 @@ class Target:
     def terms(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         """Each sample's part of each score."""
         losses = self.losses(self.evidence(predictions))
-        return {self.loss_name: losses, self.second_name: self.seconds(predictions)}
+        name = "mae" if self.head.task == "regression" else "accuracy"
+        return {self.loss_name: losses, name: self._by_sample(self._second, predictions)}
 
     @cached_property
     def classes(self) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from ckptstore.parallel import THREADS, ordered_map
 from ckptstore.recipes.vote import Model, Vote
 
-Arrays = Sequence[np.ndarray]
+Evidence = Sequence[np.ndarray]
 """One model's predictions, or the part of them that a score depends on."""
 
 _WORTH_A_THREAD = 1 << 16  # values
@@ -23,16 +23,18 @@ def is_mixture(member: object) -> bool:
 
 
 def scored(
-    votes: Sequence[Vote], arrays_of: Callable[[Model], Arrays], score: Callable[[Arrays], float]
+    votes: Sequence[Vote],
+    arrays_of: Callable[[Model], Evidence],
+    score: Callable[[Evidence], float],
 ) -> list[float]:
     """The score of each vote's mean. `arrays_of` may run a model, so only this thread calls it."""
 
-    def terms(shares: Counter[Model]) -> Iterator[tuple[float, Arrays]]:
+    def terms(shares: Counter[Model]) -> Iterator[tuple[float, Evidence]]:
         return ((share, arrays_of(model)) for model, share in shares.items())
 
     each = list(map(_shares, votes))
     common = reduce(operator.and_, each)
-    base: Arrays = reduce(_plus, terms(common), [])
+    base: Evidence = reduce(_plus, terms(common), [])
     own = [shares - common for shares in each]
     if max(map(len, own)) > 1:  # hold one member at a time
         return [score(reduce(_plus, terms(shares), base)) for shares in own]
@@ -48,7 +50,7 @@ def _shares(vote: Vote) -> Counter[Model]:
     return shares
 
 
-def _plus(totals: Arrays, term: tuple[float, Arrays]) -> Arrays:
+def _plus(totals: Evidence, term: tuple[float, Evidence]) -> Evidence:
     share, arrays = term
     parts = [np.multiply(array, share, dtype=np.float64) for array in arrays]
     for part, total in zip(parts, totals, strict=False):

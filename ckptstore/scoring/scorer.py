@@ -43,7 +43,7 @@ class Scorer:
         """Whether anything was asked of it, and so whether a choice may have been fitted to it."""
         self._wholes: tuple[Scorer, ...] = ()
         self._rows: np.ndarray | slice = slice(None)
-        self._evidence: dict[Model, mixtures.Arrays] = {}
+        self._evidence: dict[Model, mixtures.Evidence] = {}
 
     def part(self, rows: Any) -> Scorer:
         part = copy.copy(self)
@@ -160,7 +160,7 @@ class Scorer:
             "or record with --save-validation."
         )
 
-    def _loss_of_evidence(self, means: mixtures.Arrays) -> float:
+    def _loss_of_evidence(self, means: mixtures.Evidence) -> float:
         targets = self.targets
         if self.preferred:
             heads = {i: target.head for i, target in targets.items()}
@@ -178,7 +178,7 @@ class Scorer:
         pairs = ((target, predicted.arrays[i]) for i, target in self.targets.items())
         return [array if self.preferred else target.evidence(array) for target, array in pairs]
 
-    def _evidence_of(self, model: Model) -> mixtures.Arrays:
+    def _evidence_of(self, model: Model) -> mixtures.Evidence:
         if model in self._evidence:
             return self._evidence[model]
         if self._wholes:
